@@ -1,0 +1,1 @@
+"""Speculative decoding on Ray that never changes a reply."""

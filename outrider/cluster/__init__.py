@@ -1,0 +1,1 @@
+"""The ways in: config, launch, the client handle and the command line."""

@@ -1,0 +1,57 @@
+"""The errors that Outrider raises, and their form on the wire."""
+
+from typing import Literal
+
+import msgspec
+
+
+class OutriderError(Exception):
+    """Base of every error that Outrider raises on purpose."""
+
+
+class ConfigError(OutriderError, ValueError):
+    """A model cannot be served as configured."""
+
+
+class InvalidRequestError(OutriderError, ValueError):
+    """A request was refused before any work was done on it."""
+
+
+class InvalidReplyError(OutriderError):
+    """A finished reply does not meet its structured-output constraint."""
+
+
+class OverloadedError(OutriderError):
+    """The queue is full. The same request may succeed later."""
+
+
+class ServiceError(OutriderError, RuntimeError):
+    """The service failed, or is gone."""
+
+
+FailureKind = Literal["config", "invalid_request", "invalid_reply", "overloaded", "service"]
+
+_ERROR_OF_KIND: dict[FailureKind, type[OutriderError]] = {
+    "config": ConfigError,
+    "invalid_request": InvalidRequestError,
+    "invalid_reply": InvalidReplyError,
+    "overloaded": OverloadedError,
+    "service": ServiceError,
+}
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """An error as data, so that it can cross processes and sit in an output."""
+
+    kind: FailureKind
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        for kind, error_type in _ERROR_OF_KIND.items():
+            if isinstance(error, error_type):
+                return cls(kind, str(error))
+        return cls("service", f"{type(error).__name__}: {error}")
+
+    def to_error(self) -> OutriderError:
+        return _ERROR_OF_KIND[self.kind](self.message)

@@ -1,0 +1,1 @@
+"""Transformers models on a flat batch, and what becomes of their logits."""

@@ -1,0 +1,1 @@
+"""Request state and step planning, on token ids alone."""

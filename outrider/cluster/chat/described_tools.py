@@ -1,0 +1,56 @@
+"""Tools, calls and results written as plain messages, for templates that would drop them."""
+
+import json
+
+from outrider.cluster.chat.formats import HERMES
+from outrider.cluster.chat.request import JsonObject
+
+_INSTRUCTIONS = """You can call these tools. Each line gives one, with the JSON Schema of its arguments:
+<tools>
+{tools}
+</tools>
+
+To call a tool, reply in this form, once for each call:
+{example}
+The result comes back inside <tool_response></tool_response>. If no tool is needed, answer directly."""
+
+
+def with_tools_described(
+    messages: list[JsonObject], tools: list[JsonObject], default_system: str | None
+) -> list[JsonObject]:
+    """`default_system` is what the template says without a system message, or None if it cannot show one."""
+    first, *rest = messages = _with_calls_as_text(messages)
+    if not tools:
+        return messages
+    instructions = _INSTRUCTIONS.format(
+        tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools),
+        example=HERMES.write([("TOOL_NAME", '{"ARGUMENT": VALUE}')]),
+    )
+    if first["role"] in ("system", "developer"):
+        return [first | {"content": _paragraphs(first["content"], instructions)}, *rest]
+    if default_system is None:
+        return [first | {"content": _paragraphs(instructions, first["content"])}, *rest]
+    return [{"role": "system", "content": _paragraphs(default_system, instructions)}, *messages]
+
+
+def _with_calls_as_text(messages: list[JsonObject]) -> list[JsonObject]:
+    plain: list[JsonObject] = []
+    follows_result = False
+    for message in messages:
+        is_result = message["role"] == "tool"
+        if is_result:
+            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        elif "tool_calls" in message:
+            message = dict(message)
+            calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.pop("tool_calls")]
+            message["content"] = _paragraphs(message["content"], HERMES.write(calls))
+        if follows_result and message["role"] == "user":  # many templates insist that roles alternate
+            plain[-1]["content"] += "\n" + message["content"]
+        else:
+            plain.append(message)
+        follows_result = is_result
+    return plain
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))

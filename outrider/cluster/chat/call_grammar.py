@@ -73,8 +73,7 @@ class CallGrammar:
     def _text_then_calls(self) -> JsonObject:
         marker = self.format.marker
         rests = tuple(opening.removeprefix(marker) for opening in self.format.openings if opening)
-        tag = {"type": "tag", "begin": marker, "content": self._calls(rests), "end": ""}
-        return {"type": "triggered_tags", "triggers": [marker], "tags": [tag], "stop_after_first": True}
+        return {"type": "dispatch", "rules": [[marker, self._calls(rests)]], "loop": False}
 
     def _start_of_text(self) -> JsonObject:
         """Where a call needs no marker, text may start neither like a call nor like the marker."""

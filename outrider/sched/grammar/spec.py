@@ -1,0 +1,102 @@
+"""A constraint in the form that crosses the wire, and the quick checks that a client makes on it."""
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, Literal
+
+import msgspec
+
+from outrider.errors import InvalidRequestError
+from outrider.sampling_params import StructuredOutputsParams
+from outrider.sched.grammar.schema import Document, walk_json
+
+MAX_SOURCE_LENGTH = 1 << 20
+MAX_DEPTH = 64
+# Checking against the metaschema takes about a millisecond a subschema, so longer sources wait for the worker.
+MAX_LENGTH_CHECKED_IN_CLIENT = 1 << 15
+
+# "open": the prompt ended inside <think>. "optional": the reply may start with <think>.
+Reasoning = Literal["none", "open", "optional"]
+Kind = Literal["json", "regex", "choice", "grammar", "structural_tag"]
+
+
+class GrammarSpec(msgspec.Struct, frozen=True):
+    kind: Kind
+    source: str  # JSON text, except for a regex or a grammar
+    reasoning: Reasoning = "none"
+    any_whitespace: bool = True
+
+
+def make_spec(params: StructuredOutputsParams, reasoning: Reasoning) -> GrammarSpec:
+    """Raises `InvalidRequestError` for faults that are quick to find. Compiling finds the others."""
+    given: dict[Kind, object] = {
+        "json": {"type": "object"} if params.json_object else params.json_schema,
+        "regex": params.regex,
+        "choice": params.choice,
+        "grammar": params.grammar,
+        "structural_tag": params.structural_tag,
+    }
+    kind, value = next((kind, value) for kind, value in given.items() if value is not None)
+    try:
+        source = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        source.encode()  # lone surrogates cannot cross the wire
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{kind} cannot be encoded: {error}") from None
+    if len(source) > MAX_SOURCE_LENGTH:
+        raise InvalidRequestError(f"{kind} has {len(source)} characters, over the limit of {MAX_SOURCE_LENGTH}")
+    if kind in ("json", "structural_tag"):
+        _check_json_source(kind, source)
+    return GrammarSpec(kind, source, reasoning, not params.disable_any_whitespace)
+
+
+def parse_structural_tag(source: str) -> dict[str, Any]:
+    """The tag's outermost format. The older form, with `structures` and `triggers`, is converted."""
+    match json.loads(source):
+        case {"format": dict(outermost)}:
+            return outermost
+        case {"structures": list(structures), "triggers": triggers} if all(isinstance(s, dict) for s in structures):
+            tags = [
+                {
+                    "type": "tag",
+                    "begin": structure.get("begin"),
+                    "content": {"type": "json_schema", "json_schema": structure.get("schema", True)},
+                    "end": structure.get("end"),
+                }
+                for structure in structures
+            ]
+            return {"type": "triggered_tags", "triggers": triggers, "tags": tags}
+    raise InvalidRequestError('structural_tag needs either "format", or "structures" and "triggers"')
+
+
+def json_parts(part: Any, place: str = "#/format") -> Iterator[tuple[dict[str, Any], Document]]:
+    """Each `json_schema` format within a structural tag, with its schema."""
+    if isinstance(part, dict) and part.get("type") in ("json_schema", "qwen_xml_parameter"):
+        if part["type"] != "json_schema" or part.get("style", "json") != "json" or part.get("excludes"):
+            raise InvalidRequestError(f'structural_tag at {place}: a schema needs the style "json" and no excludes')
+        yield part, Document(part.get("json_schema"), f"{place}/json_schema")
+    elif isinstance(part, dict | list):
+        for key, child in part.items() if isinstance(part, dict) else enumerate(part):
+            yield from json_parts(child, f"{place}/{key}")
+
+
+@lru_cache(maxsize=64)
+def _check_json_source(kind: Kind, source: str) -> None:
+    try:
+        value = json.loads(source, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise InvalidRequestError(f"{kind} is nested deeper than the limit of {MAX_DEPTH}") from None
+    except ValueError as error:
+        raise InvalidRequestError(f"{kind} is not valid JSON: {error}") from None
+    if any(len(path) > MAX_DEPTH for path, _ in walk_json(value)):
+        raise InvalidRequestError(f"{kind} is nested deeper than the limit of {MAX_DEPTH}")
+    if len(source) > MAX_LENGTH_CHECKED_IN_CLIENT:
+        return
+    if kind == "json":
+        Document(value)
+    else:
+        list(json_parts(parse_structural_tag(source)))
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number")

@@ -1,0 +1,81 @@
+"""Chooses the CPU's number formats and builds its modules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from outrider.devices.cpu import cache, memory
+from outrider.devices.cpu.fused import FusedPass, can_fuse
+from outrider.devices.cpu.kernels import formats, rowwise
+from outrider.devices.cpu.kernels.attention import PAGE_TOKENS
+from outrider.devices.cpu.kernels.isa import HAS_BF16_DOT, ISA
+from outrider.devices.cpu.kernels.program import Team
+from outrider.devices.cpu.layers import Linear, Rowwise, padded_floats
+from outrider.devices.cpu.weights import pack_panels
+from outrider.models.backend import Activation, AttentionSpec, Backend, Forward, PagedCache
+from outrider.models.checkpoint import ModelSpec
+from outrider.models.layout import DecoderLayout
+from outrider.sched.messages import Capabilities
+
+_WIDENED = {torch.float32: formats.FLOAT32, torch.float16: formats.FLOAT16, torch.bfloat16: formats.BFLOAT16}
+_ACTIVATIONS = {
+    "silu": rowwise.SILU,
+    "gelu": rowwise.GELU,
+    "gelu_tanh": rowwise.GELU_TANH,
+    "relu": rowwise.RELU,
+    "tanh": rowwise.TANH,
+    "sigmoid": rowwise.SIGMOID,
+}
+
+
+def create(spec: ModelSpec, config: Any) -> Backend:
+    is_bfloat16 = spec.dtype == "bfloat16" or (spec.dtype == "auto" and config.dtype == torch.bfloat16)
+    return CpuBackend(spec.num_threads or torch.get_num_threads(), is_bfloat16 and HAS_BF16_DOT, spec.quantization == "int8")
+
+
+class CpuBackend:
+    def __init__(self, num_threads: int, bfloat16_inputs: bool = False, int8: bool = False) -> None:
+        self._team = Team(num_threads)
+        self._arena = memory.Arena()
+        self._bfloat16_inputs = bfloat16_inputs
+        self._int8 = int8
+        self._key_format = formats.BFLOAT16_DOT if bfloat16_inputs else formats.FLOAT32
+        precision = ("int8+" if int8 else "") + ("bfloat16" if bfloat16_inputs else "float32")
+        self.capabilities = Capabilities(f"cpu/{ISA.name}/{precision}", block_size=PAGE_TOKENS, trees=True)
+
+    def free_bytes(self) -> int:
+        return memory.free_bytes()
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        if self._int8:
+            format_ = formats.INT8_DOT
+        elif self._bfloat16_inputs and weight.dtype == torch.bfloat16:
+            format_ = formats.BFLOAT16_DOT
+        else:
+            format_ = _WIDENED[weight.dtype]
+        return Linear(self._team, format_, pack_panels(weight.detach(), format_, self._arena), weight.shape, bias)
+
+    def norm(self, gain: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> nn.Module:
+        length = formats.round_up(len(gain), formats.MAX_BLOCK_VALUES)
+        return Rowwise(
+            self._team,
+            rowwise.LAYER_NORM if centered else rowwise.RMS_NORM,
+            gain=padded_floats(gain, length),
+            bias=None if bias is None else padded_floats(bias, length),
+            epsilon=epsilon,
+        )
+
+    def activation(self, name: Activation) -> nn.Module:
+        return Rowwise(self._team, _ACTIVATIONS[name])
+
+    def block_bytes(self, layers: Sequence[AttentionSpec]) -> int:
+        return cache.block_bytes(layers, self._key_format)
+
+    def new_cache(self, layers: Sequence[AttentionSpec], num_blocks: int, max_slots: int) -> PagedCache:
+        return cache.CpuCache(self._team, layers, self._key_format, num_blocks, max_slots)
+
+    def fuse(self, layout: DecoderLayout, paged: PagedCache, /, max_rows: int) -> Forward | None:
+        assert isinstance(paged, cache.CpuCache)
+        return FusedPass(self._team, layout, paged, max_rows) if can_fuse(layout) else None

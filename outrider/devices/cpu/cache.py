@@ -1,0 +1,116 @@
+"""The paged key-value cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider.devices.cpu.kernels import attention, formats
+from outrider.devices.cpu.kernels.attention import PAGE_TOKENS
+from outrider.devices.cpu.kernels.isa import PANEL
+from outrider.devices.cpu.kernels.program import Call, Program, Team
+from outrider.devices.cpu.kernels.tile import tile_function
+from outrider.devices.cpu.layers import as_rows
+from outrider.devices.cpu.memory import zero_pages
+from outrider.models.backend import AttentionSpec
+from outrider.models.batch import FlatBatch
+
+_TASKS_PER_THREAD = 4
+
+
+def _padded_head_size(layers: Sequence[AttentionSpec]) -> int:
+    return formats.round_up(max(layer.head_size for layer in layers), 32)
+
+
+def _page_bytes(layers: Sequence[AttentionSpec], key_format: int) -> int:
+    return 2 * PAGE_TOKENS * _padded_head_size(layers) * formats.WEIGHT_BYTES[key_format]
+
+
+def block_bytes(layers: Sequence[AttentionSpec], key_format: int) -> int:
+    return sum(layer.num_kv_heads for layer in layers) * _page_bytes(layers, key_format)
+
+
+class CpuCache:
+    """A block holds a page for each key head of each layer, so the blocks in use are one compact region."""
+
+    def __init__(
+        self, team: Team, layers: Sequence[AttentionSpec], key_format: int, num_blocks: int, max_slots: int
+    ) -> None:
+        self.layers = layers
+        self._team = team
+        self._key_format = key_format
+        self._max_slots = max_slots
+        self._memory = zero_pages(num_blocks * block_bytes(layers, key_format))
+        num_pages = sum(layer.num_kv_heads for layer in layers)
+        words = self._memory.view(np.int32).reshape(num_blocks, num_pages, 2, -1)
+        self._keys = words[:, :, 0].reshape(num_blocks, num_pages, PAGE_TOKENS // PANEL, -1, PANEL)
+        self._values = words[:, :, 1].reshape(num_blocks, num_pages, _padded_head_size(layers) // PANEL, PAGE_TOKENS, -1)
+        self._batch = np.zeros(1, attention.BATCH)
+        self._batch_arrays: tuple[np.ndarray, ...] = ()  # kept alive while `_batch` holds their addresses
+        self._programs = [Program(self.calls(layer)) for layer in range(len(layers))]
+
+    def calls(self, layer: int, **arguments: Any) -> list[Call]:
+        spec, padded_size = self.layers[layer], _padded_head_size(self.layers)
+        page_bytes = _page_bytes(self.layers, self._key_format)
+        value_format = formats.FLOAT32 if self._key_format == formats.FLOAT32 else formats.BFLOAT16
+        arguments |= {
+            "batch": self._batch,
+            "num_heads": spec.num_heads,
+            "num_kv_heads": spec.num_kv_heads,
+            "head_size": spec.head_size,
+            "padded_head_size": padded_size,
+            "pages": self._memory[page_bytes * sum(earlier.num_kv_heads for earlier in self.layers[:layer]) :],
+            "block_bytes": block_bytes(self.layers, self._key_format),
+            "page_bytes": page_bytes,
+            "key_format": self._key_format,
+            "key_tile": tile_function(self._key_format).address,
+            "value_tile": tile_function(value_format).address,
+            "window": spec.window,
+            "scale": spec.scale,
+            "softcap": spec.softcap,
+        }
+        scratch_bytes, num_threads = attention.scratch_bytes(padded_size, self._max_slots), self._team.num_threads
+        return [
+            Call(attention.REMEMBER, num_threads, scratch_bytes, **arguments),
+            Call(attention.ATTEND, _TASKS_PER_THREAD * num_threads, scratch_bytes, **arguments),
+        ]
+
+    def begin(self, batch: FlatBatch) -> None:
+        lists = np.array([number for span in batch.spans for part in (span.blocks, span.tree) for number in part])
+        rows, address, first_row = [], lists.ctypes.data, 0
+        for span in batch.spans:
+            num_rows, num_slots = len(span.tokens), span.num_slots
+            # The kernels check no bounds.
+            assert num_rows > 0 and num_slots <= min(self._max_slots, len(span.blocks) * PAGE_TOKENS)
+            parents = address + 8 * len(span.blocks)
+            rows.append((first_row, num_rows, num_slots, num_slots - len(span.tree), address, parents))
+            address, first_row = parents + 8 * len(span.tree), first_row + num_rows
+        sequences = np.array(rows, attention.SEQUENCE)
+        self._batch_arrays = (lists, sequences, batch.positions)
+        self._batch[0] = (len(rows), sequences.ctypes.data, batch.positions.ctypes.data)
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        out = torch.empty(queries.shape, dtype=torch.float32)
+        queries, keys, values = (as_rows(heads.flatten(1)) for heads in (queries, keys, values))
+        for call in self._programs[layer].calls:
+            call.update(
+                queries=queries.data_ptr(),
+                query_stride=4 * queries.stride(0),
+                keys=keys.data_ptr(),
+                key_stride=4 * keys.stride(0),
+                values=values.data_ptr(),
+                value_stride=4 * values.stride(0),
+                out=out.data_ptr(),
+                out_stride=4 * out.stride(0),
+            )
+        self._team.run(self._programs[layer])
+        return out
+
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        for source, target in moves:
+            (from_block, from_slot), (to_block, to_slot) = divmod(source, PAGE_TOKENS), divmod(target, PAGE_TOKENS)
+            key = self._keys[from_block, :, from_slot // PANEL, :, from_slot % PANEL].copy()
+            self._keys[to_block, :, to_slot // PANEL, :, to_slot % PANEL] = key
+            self._values[to_block, :, :, to_slot] = self._values[from_block, :, :, from_slot]

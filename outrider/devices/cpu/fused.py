@@ -1,0 +1,117 @@
+"""A whole decoder pass as one program, with no Python between its operations."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+
+from outrider.devices.cpu.cache import CpuCache
+from outrider.devices.cpu.kernels import rowwise
+from outrider.devices.cpu.kernels.formats import packed_input_bytes
+from outrider.devices.cpu.kernels.program import Call, Program, Team
+from outrider.devices.cpu.layers import Linear, Rowwise, linear_call, rowwise_call
+from outrider.devices.cpu.memory import zero_pages
+from outrider.models.batch import FlatBatch
+from outrider.models.layout import DecoderLayout
+
+
+def can_fuse(layout: DecoderLayout) -> bool:
+    """Not if a stock norm or activation had no replacement."""
+    parts = [layout.final_norm]
+    for layer in layout.layers:
+        parts += [layer.attention_norm, layer.mlp_norm, layer.activation]
+        parts += filter(None, (layer.query_norm, layer.key_norm))
+    return all(isinstance(part, Rowwise) for part in parts)
+
+
+class FusedPass:
+    def __init__(self, team: Team, layout: DecoderLayout, cache: CpuCache, max_rows: int) -> None:
+        self._team = team
+        self._layout: Any = layout  # its modules are this backend's
+        self._cache = cache
+        self._max_rows = max_rows
+        head: Linear = self._layout.head
+        layers = self._layout.layers
+        self._hidden_size, self._vocab_size = head.in_features, head.out_features
+        self._num_rows, self._num_wanted = np.zeros(1, np.int64), np.zeros(1, np.int64)
+        self._wanted = np.zeros(max_rows, np.int64)
+        self._residual, self._wanted_residual = (self._buffer(layers[0].down.padded_width) for _ in range(2))
+        self._qkv = self._buffer(max(sum(part.padded_width for part in layer.qkv) for layer in layers))
+        self._up = self._buffer(max(sum(part.padded_width for part in layer.up) for layer in layers))
+        self._attended = self._buffer(max(layer.attention_out.in_features for layer in layers))
+        self._logits = self._buffer(head.padded_width)
+        self._inputs = zero_pages(packed_input_bytes(max_rows, max(self._up.shape[1], self._qkv.shape[1], self._hidden_size)))
+        self._rotations = None
+        if layout.rotations:
+            self._rotations = torch.cat([table.chunk(2, dim=1)[0] for table in layout.rotations], dim=1).numpy()
+        self._program = Program(self._calls())
+
+    def __call__(self, batch: FlatBatch) -> np.ndarray:
+        num_rows, num_wanted = len(batch.tokens), len(batch.wanted)
+        embedded = self._layout.embed(torch.from_numpy(batch.tokens), torch.from_numpy(batch.positions))
+        self._residual[:num_rows, : self._hidden_size] = embedded.numpy()
+        self._wanted[:num_wanted] = batch.wanted
+        self._num_rows[0], self._num_wanted[0] = num_rows, num_wanted
+        self._cache.begin(batch)
+        self._team.run(self._program)
+        return self._logits[:num_wanted, : self._vocab_size]
+
+    def _buffer(self, width: int) -> np.ndarray:
+        width += 16  # rows a power of two apart would compete for the same cache sets
+        return zero_pages(4 * self._max_rows * width).view(np.float32).reshape(self._max_rows, width)
+
+    def _calls(self) -> list[Call]:
+        calls: list[Call] = []
+        rows, residual, picks = self._num_rows, self._residual, None
+        copy = Rowwise(self._team, rowwise.COPY)
+        for index, layer in enumerate(self._layout.layers):
+            calls += self._product(layer.attention_norm, residual, layer.qkv, self._qkv, rows)
+            calls += self._attention(index, layer)
+            if index == len(self._layout.layers) - 1:  # from here on, only rows that need logits matter
+                rows, residual, picks = self._num_wanted, self._wanted_residual, self._wanted
+                ends = _ends(self._residual, residual)
+                calls.append(rowwise_call(self._team, rowwise.COPY, self._hidden_size, rows=rows, picks=picks, **ends))
+            calls += self._product(copy, self._attended, [layer.attention_out], residual, rows, adds=True, picks=picks)
+            calls += self._product(layer.mlp_norm, residual, layer.up, self._up, rows)
+            gate = 4 * layer.up[0].padded_width if len(layer.up) > 1 else 0
+            calls += self._product(layer.activation, self._up, [layer.down], residual, rows, adds=True, multiplier_offset=gate)
+        return calls + self._product(self._layout.final_norm, residual, [self._layout.head], self._logits, rows)
+
+    def _product(
+        self, before: Rowwise, source: np.ndarray, layers: Any, out: np.ndarray, rows: np.ndarray, adds: bool = False, **options: Any
+    ) -> list[Call]:
+        packing = {"source": source, "source_stride": source.strides[0], "out": self._inputs, "format": layers[0].format}
+        return [
+            before.call(layers[0].in_features, rows=rows, **packing, **options),
+            linear_call(layers, rows=rows, inputs=self._inputs, out=out, out_stride=out.strides[0], adds_to_out=adds),
+        ]
+
+    def _attention(self, index: int, layer: Any) -> list[Call]:
+        spec, stride = self._cache.layers[index], self._qkv.strides[0]
+        if len(layer.qkv) == 3:
+            widths = [part.padded_width for part in layer.qkv[:2]]
+        else:
+            widths = [spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size]
+        queries, keys, values = (self._qkv[:, start:] for start in itertools.accumulate(widths, initial=0))
+        norms = [
+            norm.call(spec.head_size, rows=self._num_rows, num_pieces=count, **_ends(heads, heads))
+            for norm, heads, count in ((layer.query_norm, queries, spec.num_heads), (layer.key_norm, keys, spec.num_kv_heads))
+            if norm is not None
+        ]
+        return norms + self._cache.calls(
+            index,
+            queries=queries,
+            keys=keys,
+            values=values,
+            query_stride=stride,
+            key_stride=stride,
+            value_stride=stride,
+            out=self._attended,
+            out_stride=self._attended.strides[0],
+            rotations=self._rotations,
+        )
+
+
+def _ends(source: np.ndarray, out: np.ndarray) -> dict[str, Any]:
+    return {"source": source, "source_stride": source.strides[0], "out": out, "out_stride": out.strides[0]}

@@ -1,0 +1,247 @@
+"""Paged attention over chains and trees.
+
+A page holds one head's keys and values for one cache block, both as weight panels: keys with a column for
+each token, values with a step for each token. Values are therefore summed in order of position, and a masked
+token adds an exact zero, so a row gets the same bits wherever its ancestors lie.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import carray
+
+from outrider.devices.cpu.kernels.compiling import Kernel, inlined, record
+from outrider.devices.cpu.kernels.formats import (
+    BLOCK_HEADER,
+    BLOCK_STEPS,
+    FLOAT32,
+    LINE,
+    WEIGHT_BYTES,
+    block_stride,
+    count_blocks,
+    divide_up,
+    pack_row,
+    packed_input_bytes,
+    rows_per_tile,
+)
+from outrider.devices.cpu.kernels.isa import MAX_ROWS, PANEL
+from outrider.devices.cpu.kernels.native import floats_at, longs_at, pointer, words_at
+from outrider.devices.cpu.kernels.tile import call_tile
+from outrider.devices.cpu.kernels.vector import (
+    WIDTH,
+    absolute,
+    add_to_tally,
+    copy,
+    exp,
+    largest,
+    load,
+    load_until,
+    maximum,
+    new_tally,
+    splat,
+    store,
+    store_bfloat16,
+    tally_total,
+    tanh,
+    where_less,
+)
+
+PAGE_TOKENS = 32
+
+BATCH = record("num_sequences sequences positions")
+# The last `num_slots - num_trunk_slots` slots form a tree, and `parents` gives each one's parent slot.
+SEQUENCE = record("first_row num_rows num_slots num_trunk_slots blocks parents")
+
+_ARGUMENTS = record(
+    "batch queries query_stride keys key_stride values value_stride out out_stride "
+    "num_heads num_kv_heads head_size padded_head_size "
+    "pages "  # this layer's first page in block 0
+    "block_bytes page_bytes key_format key_tile value_tile "
+    "rotations "  # [position][cosines, sines], if queries and keys are still to be rotated
+    "window",
+    floats="scale softcap",
+)
+
+
+def scratch_bytes(padded_head_size: int, max_slots: int) -> int:
+    heads = 4 * padded_head_size * (2 + MAX_ROWS) + packed_input_bytes(MAX_ROWS, padded_head_size)
+    padded = max_slots + 2 * PAGE_TOKENS
+    return LINE + heads + 4 * MAX_ROWS * padded + packed_input_bytes(MAX_ROWS, padded)
+
+
+@inlined
+def _page(op: Any, sequence: Any, index: int, kv_head: int) -> int:
+    return op.pages + longs_at(sequence.blocks)[index] * op.block_bytes + kv_head * op.page_bytes
+
+
+@inlined
+def _read_head(op: Any, source: int, position: int, scale: float, out: int) -> None:
+    """Copies a query or key, rotated if need be, scaled and zero-padded."""
+    size = op.head_size
+    if op.rotations:
+        half = size // 2
+        angles = op.rotations + 4 * size * position
+        for side in range(2):  # the second half overwrites what the first wrote past its end
+            for index in range(0, half, WIDTH):
+                low, high = load_until(source, index, half), load_until(source + 4 * half, index, half)
+                cosines, sines = load_until(angles, index, half), load_until(angles + 4 * half, index, half)
+                turned = high * cosines + low * sines if side else low * cosines - high * sines
+                store(out, side * half + index, turned * scale)
+        for index in range(size, op.padded_head_size):
+            floats_at(out)[index] = 0
+    else:
+        for index in range(0, op.padded_head_size, WIDTH):
+            store(out, index, load_until(source, index, size) * scale)
+
+
+def _remember(address: int, task: int, num_tasks: int, scratch: int) -> None:
+    """Writes the new rows' keys and values into their pages."""
+    op = carray(pointer(address), 1, _ARGUMENTS)[0]
+    batch = carray(pointer(op.batch), 1, BATCH)[0]
+    sequences = carray(pointer(batch.sequences), batch.num_sequences, SEQUENCE)
+    for item in range(task, batch.num_sequences * op.num_kv_heads, num_tasks):
+        sequence, kv_head = sequences[item // op.num_kv_heads], item % op.num_kv_heads
+        for index in range(sequence.num_rows):
+            row, slot = sequence.first_row + index, sequence.num_slots - sequence.num_rows + index
+            page = _page(op, sequence, slot // PAGE_TOKENS, kv_head)
+            offset = 4 * op.head_size * kv_head
+            _read_head(op, op.keys + row * op.key_stride + offset, longs_at(batch.positions)[row], 1.0, scratch)
+            _store_key(op, scratch, page, slot % PAGE_TOKENS)
+            _store_value(op, op.values + row * op.value_stride + offset, page + op.page_bytes // 2, slot % PAGE_TOKENS)
+
+
+@inlined
+def _store_key(op: Any, key: int, page: int, token: int) -> None:
+    if op.key_format != FLOAT32:
+        for index in range(0, op.padded_head_size, WIDTH):
+            store_bfloat16(key, index, load(key, index))
+    num_steps = op.padded_head_size * WEIGHT_BYTES[op.key_format] // 4
+    column = words_at(page + 4 * (token // PANEL * num_steps * PANEL + token % PANEL))
+    for step in range(num_steps):
+        column[step * PANEL] = words_at(key)[step]
+
+
+@inlined
+def _store_value(op: Any, value: int, page: int, token: int) -> None:
+    for index in range(0, op.padded_head_size, WIDTH):
+        x = load_until(value, index, op.head_size)
+        x = where_less(absolute(x), 1e38, x, 0.0)  # zero times a stale NaN would spoil the block's next owner
+        place = (index // PANEL * PAGE_TOKENS + token) * PANEL + index % PANEL
+        if op.key_format == FLOAT32:
+            store(page, place, x)
+        else:
+            store_bfloat16(page, place, x)
+
+
+def _attend(address: int, task: int, num_tasks: int, scratch: int) -> None:
+    """Queries that share a key head go through the tile together, so they read each page once."""
+    op = carray(pointer(address), 1, _ARGUMENTS)[0]
+    batch = carray(pointer(op.batch), 1, BATCH)[0]
+    item = 0
+    for sequence in carray(pointer(batch.sequences), batch.num_sequences, SEQUENCE):
+        num_queries = sequence.num_rows * (op.num_heads // op.num_kv_heads)
+        tile_rows = rows_per_tile(num_queries)
+        for kv_head in range(op.num_kv_heads):
+            for first in range(0, num_queries, tile_rows):
+                if item % num_tasks == task:
+                    count = min(tile_rows, num_queries - first)
+                    _attend_tile(op, sequence, batch.positions, kv_head, first, count, scratch)
+                item += 1
+
+
+@inlined
+def _attend_tile(op: Any, sequence: Any, positions: int, kv_head: int, first: int, count: int, scratch: int) -> None:
+    group = op.num_heads // op.num_kv_heads
+    first_slot = sequence.num_slots - sequence.num_rows
+    end = first_slot + (first + count - 1) // group + 1
+    # No row of the tile has a lower position than its first row or, in a tree, than the end of the trunk.
+    lowest = min(first_slot + first // group, sequence.num_trunk_slots)
+    first_page = max(0, lowest + 1 - op.window) // PAGE_TOKENS if op.window else 0
+    num_pages = divide_up(end, PAGE_TOKENS) - first_page
+
+    head_bytes, stride = 4 * op.padded_head_size, block_stride(count)
+    key_blocks = count_blocks(op.key_format, op.padded_head_size)
+    score_stride = 4 * num_pages * PAGE_TOKENS
+    head = scratch + LINE  # the first line holds each row's denominator
+    sums = head + 2 * head_bytes
+    queries = sums + count * head_bytes
+    scores = queries + key_blocks * stride
+    weights = scores + count * score_stride
+
+    for index in range(count):
+        row, head_index = sequence.first_row + (first + index) // group, kv_head * group + (first + index) % group
+        source = op.queries + row * op.query_stride + 4 * op.head_size * head_index
+        _read_head(op, source, longs_at(positions)[row], op.scale, head)
+        pack_row(head, op.key_format, key_blocks, queries, stride, index)
+
+    panel_bytes = op.page_bytes // 2 // (PAGE_TOKENS // PANEL)
+    for index in range(num_pages):
+        page = _page(op, sequence, first_page + index, kv_head)
+        # Fetch the next keys meanwhile, and after the last ones the first values.
+        ahead = _page(op, sequence, first_page + (index + 1) % num_pages, kv_head)
+        ahead += op.page_bytes // 2 if index + 1 == num_pages else 0
+        for panel in range(PAGE_TOKENS // PANEL):
+            out, at = scores + 4 * (index * PAGE_TOKENS + panel * PANEL), panel * panel_bytes
+            call_tile(op.key_tile, count, queries, stride, page + at, key_blocks, out, score_stride, 0, ahead + at, panel_bytes // key_blocks)
+
+    for index in range(count):
+        row_scores, offset = scores + index * score_stride, (first + index) // group
+        if op.softcap:
+            for at in range(0, num_pages * PAGE_TOKENS, WIDTH):
+                store(row_scores, at, tanh(load(row_scores, at) / op.softcap) * op.softcap)
+        position = longs_at(positions)[sequence.first_row + offset]
+        oldest = max(0, position + 1 - op.window) if op.window else 0
+        start = first_page * PAGE_TOKENS
+        _mask(sequence, row_scores - 4 * start, start, start + num_pages * PAGE_TOKENS, first_slot + offset, position, oldest)
+        line = weights + BLOCK_HEADER + index * LINE
+        floats_at(scratch)[index] = _exponentiate(row_scores, num_pages * PAGE_TOKENS, line, stride)
+
+    num_panels, value_blocks = op.padded_head_size // PANEL, PAGE_TOKENS // BLOCK_STEPS
+    panel_bytes = op.page_bytes // 2 // num_panels
+    for index in range(num_pages):
+        page = _page(op, sequence, first_page + index, kv_head) + op.page_bytes // 2
+        ahead = _page(op, sequence, first_page + min(index + 1, num_pages - 1), kv_head) + op.page_bytes // 2
+        inputs = weights + index * value_blocks * stride
+        for panel in range(num_panels):
+            out, at = sums + 4 * PANEL * panel, panel * panel_bytes
+            call_tile(op.value_tile, count, inputs, stride, page + at, value_blocks, out, head_bytes, index, ahead + at, panel_bytes // value_blocks)
+
+    for index in range(count):
+        row, head_index = sequence.first_row + (first + index) // group, kv_head * group + (first + index) % group
+        for at in range(0, op.padded_head_size, WIDTH):
+            store(head, at, load(sums + index * head_bytes, at) / floats_at(scratch)[index])
+        copy(head, op.out + row * op.out_stride + 4 * op.head_size * head_index, op.head_size)
+
+
+@inlined
+def _mask(sequence: Any, scores: int, start: int, end: int, own_slot: int, position: int, oldest: int) -> None:
+    """Keeps the scores of a row's own slot and its ancestors, back to position `oldest`."""
+    score_of_slot, trunk = floats_at(scores), sequence.num_trunk_slots
+    ancestor = own_slot
+    for slot in range(end - 1, max(start, min(own_slot + 1, trunk)) - 1, -1):
+        if slot == ancestor and position >= oldest:
+            ancestor = longs_at(sequence.parents)[slot - trunk]
+            position -= 1
+        else:
+            score_of_slot[slot] = -np.inf
+    for slot in range(start, min(oldest, trunk)):
+        score_of_slot[slot] = -np.inf
+
+
+@inlined
+def _exponentiate(scores: int, count: int, line: int, stride: int) -> float:
+    """Writes softmax's numerators as a row of an input tile, and returns their sum."""
+    peaks = splat(-np.inf)
+    for index in range(0, count, WIDTH):
+        peaks = maximum(peaks, load(scores, index))
+    peak = largest(peaks)
+    tally = new_tally()
+    for block in range(count // WIDTH):
+        numerators = exp(load(scores, block * WIDTH) - peak)
+        store(line + block * stride, 0, numerators)
+        tally = add_to_tally(tally, numerators)
+    return tally_total(tally)
+
+
+REMEMBER = Kernel(_remember, _ARGUMENTS)
+ATTEND = Kernel(_attend, _ARGUMENTS)

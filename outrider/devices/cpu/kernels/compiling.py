@@ -1,0 +1,47 @@
+"""Compiles kernels on first use and keeps them on disk."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+
+from outrider.devices.cpu.kernels.isa import ISA
+
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_FINGERPRINT = f"{ISA.name}_{hashlib.sha256(_SOURCES).hexdigest()[:12]}"
+
+inlined = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def cached(function: Callable[..., Any], variant: str = "") -> Callable[..., Any]:
+    """Numba names a cache after its function and misses edits to other files, so the name carries their hash."""
+    function.__qualname__ = f"{function.__name__}{variant}_{_FINGERPRINT}"
+    return function
+
+
+def compile_native(function: Callable[..., None], variant: str = "") -> Any:
+    """A C function of 64-bit integers, for other kernels to call by its `address`."""
+    signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
+    return numba.cfunc(signature, cache=True, error_model="numpy")(cached(function, variant))
+
+
+class Kernel:
+    """A function of (arguments address, task, number of tasks, scratch address), and its arguments' layout."""
+
+    def __init__(self, function: Callable[[int, int, int, int], None], arguments: np.dtype) -> None:
+        self._function = function
+        self.arguments = arguments
+
+    @functools.cached_property
+    def native(self) -> Any:
+        return compile_native(self._function)
+
+
+def record(integers: str, floats: str = "") -> np.dtype:
+    """A record layout from field names. Addresses are integers, and 0 means none."""
+    fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in floats.split()]
+    return np.dtype(fields, align=True)

@@ -1,0 +1,96 @@
+"""How a matrix product's operands lie in memory.
+
+Weights lie in panels of PANEL columns, each laid out [depth][column], where a step along the depth holds as
+many values as one multiply instruction takes. Inputs lie in tiles of up to MAX_ROWS rows, each laid out
+[block][row], where a block is the 16 steps of a row that fill one cache line.
+"""
+
+import numpy as np
+
+from outrider.devices.cpu.kernels.compiling import inlined
+from outrider.devices.cpu.kernels.isa import MAX_ROWS
+from outrider.devices.cpu.kernels.native import floats_at, words_at
+from outrider.devices.cpu.kernels.vector import (
+    WIDTH,
+    absolute,
+    largest,
+    load,
+    maximum,
+    nearest_whole,
+    splat,
+    store,
+    store_bfloat16,
+    store_int8,
+    total,
+)
+
+# The first three take float32 inputs. The dot formats round or quantize their inputs to match.
+FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_DOT, INT8_DOT = range(5)
+WEIGHT_BYTES = (4, 2, 2, 2, 1)
+VALUES_PER_STEP = (1, 1, 1, 2, 4)
+
+LINE = 64
+BLOCK_STEPS = 16
+BLOCK_HEADER = 2 * LINE  # before a block's rows: for int8, each row's scale and starting sum
+MAX_BLOCK_VALUES = BLOCK_STEPS * max(VALUES_PER_STEP)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def packed_input_bytes(num_rows: int, depth: int) -> int:
+    """Enough for any format."""
+    return -(-num_rows // MAX_ROWS) * -(-depth // BLOCK_STEPS) * (BLOCK_HEADER + MAX_ROWS * LINE)
+
+
+@inlined
+def divide_up(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
+
+
+@inlined
+def count_blocks(format_: int, depth: int) -> int:
+    return divide_up(depth, BLOCK_STEPS * VALUES_PER_STEP[format_])
+
+
+@inlined
+def rows_per_tile(num_rows: int) -> int:
+    """Even tiles, since a short last one would wait on instruction latency."""
+    return divide_up(num_rows, divide_up(num_rows, MAX_ROWS))
+
+
+@inlined
+def block_stride(tile_rows: int) -> int:
+    return BLOCK_HEADER + tile_rows * LINE
+
+
+@inlined
+def pack_row(values: int, format_: int, num_blocks: int, tile: int, stride: int, row: int) -> None:
+    """Writes float32 `values`, zero-padded to whole blocks, as one row of an input tile."""
+    for block in range(num_blocks):
+        header = tile + block * stride
+        line = header + BLOCK_HEADER + row * LINE
+        if format_ == INT8_DOT:
+            _quantize_block(values + block * 4 * LINE, line, header + 8 * row)
+        elif format_ == BFLOAT16_DOT:
+            store_bfloat16(line, 0, load(values, 2 * block * WIDTH))
+            store_bfloat16(line, WIDTH, load(values, (2 * block + 1) * WIDTH))
+        else:
+            store(line, 0, load(values, block * WIDTH))
+
+
+@inlined
+def _quantize_block(values: int, line: int, header: int) -> None:
+    peaks = splat(1e-30)
+    for index in range(0, LINE, WIDTH):
+        peaks = maximum(absolute(load(values, index)), peaks)
+    peak = largest(peaks)
+    factor = np.float32(127) / peak
+    sums = splat(0.0)
+    for index in range(0, LINE, WIDTH):
+        levels = nearest_whole(load(values, index) * factor)
+        store_int8(line, index, levels)
+        sums = sums + levels
+    floats_at(header)[0] = peak / np.float32(127)
+    words_at(header)[1] = -128 * np.int32(total(sums))  # cancels the offset of weights stored unsigned

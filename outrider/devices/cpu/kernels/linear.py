@@ -1,0 +1,58 @@
+"""Packed inputs times weight panels."""
+
+from numba import carray
+
+from outrider.devices.cpu.kernels.compiling import Kernel, inlined, record
+from outrider.devices.cpu.kernels.formats import block_stride, divide_up, rows_per_tile
+from outrider.devices.cpu.kernels.isa import PANEL
+from outrider.devices.cpu.kernels.native import longs_at, pointer
+from outrider.devices.cpu.kernels.tile import call_tile
+from outrider.devices.cpu.kernels.vector import WIDTH, load, store
+
+_ARGUMENTS = record(
+    "rows "  # address of the row count
+    "inputs tile num_blocks weight_block_bytes "
+    "panels "  # address of each panel, and one more to prefetch
+    "task_starts "  # first panel of each task, and the panel count
+    "bias out out_stride adds_to_out"
+)
+_PREFETCH_BYTES = 4096
+
+
+def _linear(address: int, task: int, _num_tasks: int, scratch: int) -> None:
+    op = carray(pointer(address), 1, _ARGUMENTS)[0]
+    num_rows = longs_at(op.rows)[0]
+    if num_rows == 0:
+        return
+    tile_rows = rows_per_tile(num_rows)
+    num_tiles = divide_up(num_rows, tile_rows)
+    stride = block_stride(tile_rows)
+    ahead_stride = divide_up(op.weight_block_bytes, num_tiles)
+    panels, task_starts = longs_at(op.panels), longs_at(op.task_starts)
+    for panel in range(task_starts[task], task_starts[task + 1]):
+        # Several tiles share out the fetching of the next panel, so memory stays busy while they compute.
+        ahead = panels[panel] + _PREFETCH_BYTES if num_tiles == 1 else panels[panel + 1]
+        for tile in range(num_tiles):
+            first_row = tile * tile_rows
+            count = min(tile_rows, num_rows - first_row)
+            inputs = op.inputs + tile * op.num_blocks * stride
+            call_tile(op.tile, count, inputs, stride, panels[panel], op.num_blocks, scratch, 4 * PANEL, 0, ahead, ahead_stride)
+            ahead += ahead_stride * op.num_blocks
+            for row in range(count):
+                out = op.out + (first_row + row) * op.out_stride
+                _deliver(scratch + 4 * PANEL * row, op.bias, out, panel * PANEL, op.adds_to_out)
+
+
+@inlined
+def _deliver(sums: int, bias: int, out: int, first_column: int, adds_to_out: int) -> None:
+    for index in range(0, PANEL, WIDTH):
+        column = first_column + index
+        result = load(sums, index)
+        if bias:
+            result = result + load(bias, column)
+        if adds_to_out:
+            result = result + load(out, column)
+        store(out, column, result)
+
+
+LINEAR = Kernel(_linear, _ARGUMENTS)

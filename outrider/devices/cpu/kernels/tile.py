@@ -1,0 +1,180 @@
+"""The generator of the one inner loop that linear layers and attention share.
+
+A tile is a few input rows times one weight panel, with every sum held in a register. Each sum is one chain
+of multiply-adds in depth order, so it has the same bits however many rows share the tile.
+"""
+
+import functools
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+
+from outrider.devices.cpu.kernels import formats
+from outrider.devices.cpu.kernels.compiling import compile_native
+from outrider.devices.cpu.kernels.formats import BLOCK_HEADER, BLOCK_STEPS, LINE
+from outrider.devices.cpu.kernels.isa import HAS_AVX2, HAS_INT8_DOT, LANES, MAX_ROWS, PANEL
+from outrider.devices.cpu.kernels.native import F32, I8, I16, I32, I64, caller, emit_prefetch, instruction
+from outrider.devices.cpu.kernels.vector import emit_fma, emit_splat
+
+_FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+_UNROLL = 2
+_NUM_ARGUMENTS = 10
+
+call_tile = caller(_NUM_ARGUMENTS)
+
+
+def step_bytes(format_: int) -> int:
+    return PANEL * formats.VALUES_PER_STEP[format_] * formats.WEIGHT_BYTES[format_]
+
+
+def weight_block_bytes(format_: int) -> int:
+    """An int8 block ends with a float32 scale for each column."""
+    return BLOCK_STEPS * step_bytes(format_) + (4 * PANEL if format_ == formats.INT8_DOT else 0)
+
+
+class _TileEmitter:
+    def __init__(self, builder: ir.IRBuilder, format_: int, num_rows: int) -> None:
+        self.b = builder
+        self.format = format_
+        self.cells = [(row, half) for row in range(num_rows) for half in range(2)]
+        self.sums = {cell: cgutils.alloca_once_value(builder, _FLOATS(None)) for cell in self.cells}
+
+    def emit(self, *arguments: ir.Value) -> None:
+        inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride = arguments
+        b = self.b
+        with b.if_then(b.icmp_signed("!=", resume, I64(0))):
+            self._load_sums(out, out_stride)
+        with cgutils.for_range(b, num_blocks) as block:
+            self._emit_block(
+                b.add(inputs, b.mul(block.index, input_stride)),
+                b.add(weights, b.mul(block.index, I64(weight_block_bytes(self.format)))),
+                b.add(ahead, b.mul(block.index, ahead_stride)),
+                b.udiv(ahead_stride, I64(BLOCK_STEPS // _UNROLL)),
+            )
+        self._store_sums(out, out_stride)
+
+    def _emit_block(self, inputs: ir.Value, weights: ir.Value, ahead: ir.Value, ahead_stride: ir.Value) -> None:
+        b, size = self.b, step_bytes(self.format)
+        sums = self._start_integer_sums(inputs) if self.format == formats.INT8_DOT else self.sums
+        num_lines = -(-weight_block_bytes(self.format) * _UNROLL // BLOCK_STEPS // LINE)
+        with cgutils.for_range(b, I64(BLOCK_STEPS // _UNROLL)) as loop:
+            for line in range(num_lines):
+                emit_prefetch(b, b.add(b.add(ahead, b.mul(loop.index, ahead_stride)), I64(line * LINE)))
+            for offset in range(_UNROLL):
+                step = b.add(b.mul(loop.index, I64(_UNROLL)), I64(offset))
+                halves = self._load_weights(b.add(weights, b.mul(step, I64(size))))
+                values = b.add(inputs, b.mul(step, I64(4)))
+                for row, half in self.cells:
+                    if half == 0:
+                        value = emit_splat(b, self._load(values, BLOCK_HEADER + row * LINE, I32), LANES)
+                    b.store(self._multiply_add(value, halves[half], b.load(sums[row, half])), sums[row, half])
+        if self.format == formats.INT8_DOT:
+            self._add_scaled(sums, inputs, b.add(weights, I64(BLOCK_STEPS * size)))
+
+    def _load(self, address: ir.Value, offset: int, value_type: ir.Type) -> ir.Value:
+        return self.b.load(self.b.inttoptr(self.b.add(address, I64(offset)), value_type.as_pointer()), align=4)
+
+    def _load_weights(self, address: ir.Value) -> list[ir.Value]:
+        b = self.b
+        if self.format == formats.BFLOAT16:  # a shift and a mask give the even and the odd columns
+            pairs = self._load(address, 0, _INTS)
+            return [b.shl(pairs, _INTS(16)), b.and_(pairs, _INTS(-1 << 16))]
+        if self.format == formats.FLOAT16:
+            return [self._widen(self._load(address, 2 * LANES * half, ir.VectorType(I16, LANES))) for half in range(2)]
+        return [self._load(address, 4 * LANES * half, _INTS) for half in range(2)]
+
+    def _widen(self, float16_bits: ir.Value) -> ir.Value:
+        b = self.b
+        if HAS_AVX2:
+            return b.fpext(b.bitcast(float16_bits, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+        sign_and_magnitude = b.and_(b.shl(b.sext(float16_bits, _INTS), _INTS(13)), _INTS(~0x70000000))
+        return b.fmul(b.bitcast(sign_and_magnitude, _FLOATS), _FLOATS(2.0**112))
+
+    def _multiply_add(self, value: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
+        b = self.b
+        if self.format == formats.BFLOAT16_DOT:
+            return self._assembly("vdpbf16ps $3, $2, $0", "=v,0,v,v", sums, weights, value)
+        if self.format != formats.INT8_DOT:
+            return emit_fma(b, b.bitcast(value, _FLOATS), b.bitcast(weights, _FLOATS), sums)
+        if HAS_INT8_DOT:
+            return self._assembly("vpdpbusd $3, $2, $0", "=v,0,v,v", sums, weights, value)
+        if HAS_AVX2:  # the unsigned operand takes the weights' magnitudes, and the other their signs
+            magnitudes = self._assembly("vpabsb $1, $0", "=x,x", weights)
+            signed = self._assembly("vpsignb $2, $1, $0", "=x,x,x", value, weights)
+            pairs = self._assembly("vpmaddubsw $2, $1, $0", "=x,x,x", magnitudes, signed)
+            return b.add(sums, self._assembly("vpmaddwd $2, $1, $0", "=x,x,x", pairs, _INTS(0x10001)))
+        wide = (b.sext(b.bitcast(x, ir.VectorType(I8, 4 * LANES)), ir.VectorType(I32, 4 * LANES)) for x in (value, weights))
+        products = b.mul(*wide)
+        for first in range(4):
+            sums = b.add(sums, b.shuffle_vector(products, products, _INTS(list(range(first, 4 * LANES, 4)))))
+        return sums
+
+    def _assembly(self, text: str, constraints: str, *operands: ir.Value) -> ir.Value:
+        """Used in place of LLVM's x86 intrinsics, whose signatures change between its versions."""
+        function_type = ir.FunctionType(operands[0].type, [operand.type for operand in operands])
+        return self.b.call(ir.InlineAsm(function_type, text, constraints), operands, attrs=("readnone", "nounwind"))
+
+    def _start_integer_sums(self, header: ir.Value) -> dict[tuple[int, int], ir.Value]:
+        def start(row: int) -> ir.Value:
+            return emit_splat(self.b, self._load(header, 8 * row + 4, I32), LANES) if HAS_INT8_DOT else _INTS(None)
+
+        return {(row, half): cgutils.alloca_once_value(self.b, start(row)) for row, half in self.cells}
+
+    def _add_scaled(self, integer_sums: dict[tuple[int, int], ir.Value], header: ir.Value, scales: ir.Value) -> None:
+        b = self.b
+        for row, half in self.cells:
+            by_column = b.fmul(b.sitofp(b.load(integer_sums[row, half]), _FLOATS), self._load(scales, 4 * LANES * half, _FLOATS))
+            row_scale = emit_splat(b, self._load(header, 8 * row, F32), LANES)
+            b.store(emit_fma(b, by_column, row_scale, b.load(self.sums[row, half])), self.sums[row, half])
+
+    def _columns(self) -> list[int]:
+        """The output column of each lane of a row's two registers."""
+        if self.format == formats.BFLOAT16:
+            return [*range(0, PANEL, 2), *range(1, PANEL, 2)]
+        return list(range(PANEL))
+
+    def _row_place(self, out: ir.Value, stride: ir.Value, row: int) -> ir.Value:
+        return self.b.inttoptr(self.b.add(out, self.b.mul(stride, I64(row))), ir.VectorType(F32, PANEL).as_pointer())
+
+    def _load_sums(self, out: ir.Value, stride: ir.Value) -> None:
+        for row, half in self.cells:
+            whole = self.b.load(self._row_place(out, stride, row), align=4)
+            columns = _INTS(self._columns()[half * LANES : (half + 1) * LANES])
+            self.b.store(self.b.shuffle_vector(whole, whole, columns), self.sums[row, half])
+
+    def _store_sums(self, out: ir.Value, stride: ir.Value) -> None:
+        lanes = ir.VectorType(I32, PANEL)([self._columns().index(column) for column in range(PANEL)])
+        for row in range(len(self.cells) // 2):
+            whole = self.b.shuffle_vector(self.b.load(self.sums[row, 0]), self.b.load(self.sums[row, 1]), lanes)
+            self.b.store(whole, self._row_place(out, stride, row), align=4)
+
+
+@instruction(types.void, *[types.int64] * (1 + _NUM_ARGUMENTS))
+def _tile(builder: ir.IRBuilder, format_: ir.Constant, num_rows: ir.Value, *arguments: ir.Value) -> None:
+    for count in range(1, MAX_ROWS + 1):
+        with builder.if_then(builder.icmp_signed("==", num_rows, I64(count))):
+            _TileEmitter(builder, format_.constant, count).emit(*arguments)
+
+
+@functools.cache
+def tile_function(format_: int) -> Any:
+    """The compiled tile for a weight format. Call its `address` with `call_tile`."""
+
+    def tile(
+        num_rows: int,
+        inputs: int,
+        input_stride: int,  # bytes between blocks
+        weights: int,
+        num_blocks: int,
+        out: int,
+        out_stride: int,  # bytes between rows
+        resume: int,  # whether the sums go on from those in `out`
+        ahead: int,  # memory to prefetch meanwhile
+        ahead_stride: int,  # bytes of it for each block
+    ) -> None:
+        _tile(format_, num_rows, inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride)
+
+    binding.initialize_native_asmparser()
+    return compile_native(tile, variant=str(format_))

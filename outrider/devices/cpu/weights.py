@@ -1,0 +1,41 @@
+"""Packs a weight matrix into the panels that the tile reads."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from outrider.devices.cpu.kernels import formats
+from outrider.devices.cpu.kernels.formats import BLOCK_STEPS, round_up
+from outrider.devices.cpu.kernels.isa import HAS_INT8_DOT, PANEL
+from outrider.devices.cpu.kernels.tile import weight_block_bytes
+from outrider.devices.cpu.memory import Arena
+
+_CHUNK_VALUES = 1 << 19  # packed at a time, so that temporaries stay in cache
+
+
+def pack_panels(weight: Tensor, format_: int, arena: Arena) -> np.ndarray:
+    """[outputs, inputs] -> bytes [panels, blocks, block], zero-padded both ways."""
+    block_values = BLOCK_STEPS * formats.VALUES_PER_STEP[format_]
+    width, depth = round_up(weight.shape[0], PANEL), round_up(weight.shape[1], block_values)
+    panels = arena.zeros((width // PANEL, depth // block_values, weight_block_bytes(format_)), np.uint8)
+    chunk = max(1, _CHUNK_VALUES // (depth * PANEL))
+    for first in range(0, len(panels), chunk):
+        out, part = torch.from_numpy(panels[first : first + chunk]), weight[first * PANEL : (first + chunk) * PANEL]
+        if part.shape != (len(out) * PANEL, depth):
+            part = pad(part, (0, depth - part.shape[1], 0, len(out) * PANEL - part.shape[0]))
+        blocks = part.contiguous().view(len(out), PANEL, -1, block_values)
+        if format_ == formats.INT8_DOT:
+            blocks, scales = _quantize(blocks)
+            out[..., -4 * PANEL :].view(torch.float32).copy_(scales.transpose(1, 2))
+            out = out[..., : -4 * PANEL]
+        step = torch.int16 if format_ in (formats.FLOAT16, formats.BFLOAT16) else torch.int32
+        out.view(step).unflatten(2, (BLOCK_STEPS, PANEL)).copy_(blocks.view(step).permute(0, 2, 3, 1))
+    return panels
+
+
+def _quantize(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = blocks.float()
+    scales = blocks.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 127
+    levels = (blocks / scales).round_()
+    return (levels.add_(128).to(torch.uint8) if HAS_INT8_DOT else levels.to(torch.int8)), scales[..., 0]

@@ -1,0 +1,59 @@
+"""What a device family provides. Each operation must give a row the same bits in any batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from torch import Tensor, nn
+
+from outrider.models.batch import FlatBatch
+from outrider.models.layout import DecoderLayout
+from outrider.sched.messages import Capabilities
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
+Forward = Callable[[FlatBatch], np.ndarray]  # float32 logits [wanted rows, vocabulary], valid until the next pass
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None  # how many positions a row sees, its own included
+    softcap: float | None
+
+
+class PagedCache(Protocol):
+    """Keys and values. Slot s of block b has the address b * block_size + s."""
+
+    def begin(self, batch: FlatBatch) -> None:
+        """Called before a pass, with the batch that `attend` will see."""
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Stores the new keys and values, then attends. Tensors are [rows, heads, head size]."""
+
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Copies slots in order, each from one address to another."""
+
+
+class Backend(Protocol):
+    capabilities: Capabilities
+
+    def free_bytes(self) -> int: ...
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        """`weight` is [outputs, inputs] in the checkpoint's precision. The module maps float32 to float32."""
+
+    def norm(self, gain: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> nn.Module: ...
+
+    def activation(self, name: Activation) -> nn.Module: ...
+
+    def block_bytes(self, layers: Sequence[AttentionSpec]) -> int: ...
+
+    def new_cache(self, layers: Sequence[AttentionSpec], num_blocks: int, max_slots: int) -> PagedCache:
+        """`max_slots` bounds the slots of one request."""
+
+    def fuse(self, layout: DecoderLayout, cache: PagedCache, /, max_rows: int) -> Forward | None:
+        """The whole pass without the framework between its operations, if the backend has one."""

@@ -1,0 +1,45 @@
+"""The rows of one model pass: several requests' tokens laid end to end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(slots=True)
+class Span:
+    """One request's new rows. They fill its cache slots from `first_slot` on."""
+
+    tokens: Sequence[int]
+    first_slot: int
+    blocks: Sequence[int]
+    wanted: Sequence[int]  # the rows, counted from this span's first, whose logits are needed
+    # A request's last slots, old or new, may form a tree: this gives the parent slot of each of them.
+    # The slots before the tree are its trunk, where a slot's number is its position.
+    tree: Sequence[int] = ()
+
+    @property
+    def num_slots(self) -> int:
+        return self.first_slot + len(self.tokens)
+
+    def positions(self) -> list[int]:
+        trunk = self.num_slots - len(self.tree)
+        in_tree: list[int] = []
+        for parent in self.tree:
+            in_tree.append(trunk if parent < trunk else in_tree[parent - trunk] + 1)
+        return [*range(self.first_slot, trunk), *in_tree[max(0, self.first_slot - trunk) :]]
+
+
+class FlatBatch:
+    def __init__(self, spans: Sequence[Span]) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        for span in spans:
+            wanted += [len(tokens) + row for row in span.wanted]
+            tokens += span.tokens
+            positions += span.positions()
+        self.spans = spans
+        self.tokens = np.array(tokens, np.int64)
+        self.positions = np.array(positions, np.int64)
+        self.wanted = np.array(wanted, np.int64)

@@ -1,0 +1,47 @@
+"""Which model to load. Light enough for a client: it imports neither torch nor transformers."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from outrider.errors import ConfigError
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    """A folder, or a hub model pinned to one commit. Each node uses its own hub token."""
+
+    source: str
+    commit: str | None = None
+
+    @classmethod
+    def resolve(cls, name: str, revision: str | None = None) -> "Checkpoint":
+        from huggingface_hub import hf_hub_download
+
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            if not (folder / "config.json").is_file():
+                raise ConfigError(f"the model folder {name!r} has no config.json")
+            return cls(str(folder.resolve()))
+        try:
+            config_file = hf_hub_download(name, "config.json", revision=revision)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise ConfigError(f"the model {name!r} is neither a folder nor readable on the hub: {reason}") from None
+        return cls(name, commit=Path(config_file).parent.name)
+
+
+class ModelSpec(msgspec.Struct, frozen=True):
+    """A checkpoint and how to run it."""
+
+    checkpoint: Checkpoint
+    device: str = "cpu"
+    dtype: str = "auto"
+    quantization: str | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 256
+    kv_cache_memory_bytes: int | None = None
+    num_threads: int | None = None
+    hf_overrides: dict[str, Any] = {}
+    chat_template: str | None = None

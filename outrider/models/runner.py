@@ -1,0 +1,76 @@
+"""A loaded model with its cache."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from outrider.errors import ConfigError
+from outrider.models.backend import Backend, Forward
+from outrider.models.batch import FlatBatch, Span
+from outrider.models.checkpoint import ModelSpec
+from outrider.models.loading import count_weight_bytes, load_model, read_card
+from outrider.models.stock import StockModel
+
+_CACHE_SHARE = 0.5  # of the memory left after the weights; pages are touched only when used
+_MAX_DISTANCE = 0.15  # from the stock forward: above the noise of int8 inputs, far below that of a missed operation
+_MIN_BLOCKS = 2
+
+
+class ModelRunner:
+    def __init__(self, spec: ModelSpec, config: Any, backend: Backend) -> None:
+        self.card = read_card(spec, config)
+        self.capabilities = backend.capabilities
+        self.max_rows = spec.max_num_batched_tokens
+        name = spec.checkpoint.source
+        needed, free = count_weight_bytes(spec, config), backend.free_bytes()
+        if needed > free:
+            raise ConfigError(f"too little memory: {name} needs {_gb(needed)} for its weights, and {_gb(free)} is free")
+        try:
+            stock = StockModel(load_model(spec, config), backend, self.card.max_model_len)
+        except (ConfigError, TypeError, AttributeError) as error:
+            raise ConfigError(f"Outrider cannot run {name} ({config.model_type}): {error}") from error
+        max_slots = self.card.max_model_len + self.max_rows
+        self.num_blocks = self._size_cache(spec, backend.block_bytes(stock.attention_layers), backend.free_bytes())
+        self.cache = backend.new_cache(stock.attention_layers, self.num_blocks, max_slots)
+        layout = stock.layout()
+        fused = layout and backend.fuse(layout, self.cache, self.max_rows)
+        self._forward: Forward = fused or functools.partial(stock.forward, cache=self.cache)
+        if fault := self._find_fault(stock):
+            raise ConfigError(f"Outrider cannot run {name} ({config.model_type}): {fault}")
+
+    def forward(self, spans: list[Span]) -> np.ndarray:
+        """Float32 logits for the wanted rows, valid until the next pass."""
+        return self._forward(FlatBatch(spans))
+
+    def _size_cache(self, spec: ModelSpec, block_bytes: int, free_bytes: int) -> int:
+        block_size, context = self.capabilities.block_size, self.card.max_model_len
+        budget = spec.kv_cache_memory_bytes or int(_CACHE_SHARE * free_bytes)
+        if budget > free_bytes:
+            raise ConfigError(f"too little memory: kv_cache_memory_bytes is {_gb(budget)}, and {_gb(free_bytes)} is free")
+        per_request = max(_MIN_BLOCKS, -(-context // block_size))
+        if budget < per_request * block_bytes:
+            raise ConfigError(
+                f"too little memory: one request of {context} tokens needs {_gb(per_request * block_bytes)} of cache, "
+                f"and there is {_gb(budget)}, enough for {budget // block_bytes * block_size} tokens. "
+                "Lower max_model_len or raise kv_cache_memory_bytes"
+            )
+        return min(budget // block_bytes, (per_request + 1) * spec.max_num_seqs)
+
+    def _find_fault(self, stock: StockModel) -> str | None:
+        """A token-mixing layer that we missed would leak one request into another, so try two together."""
+        length = min(4, self.max_rows // 2, self.card.max_model_len)
+        texts = np.random.default_rng(0).integers(self.card.vocab_size, size=(2, length)).tolist()
+        packed = self.forward([Span(text, 0, [block], range(length)) for block, text in enumerate(texts)]).copy()
+        stepwise = [self.forward([Span([token], slot, [0], [0])]).copy() for slot, token in enumerate(texts[1])]
+        if not np.isfinite(packed).all():
+            return "its logits are not finite"
+        if not np.array_equal(packed[length:], np.concatenate(stepwise)):
+            return "a request's logits depend on the rest of its batch"
+        expected = np.concatenate([stock.reference(text) for text in texts])
+        distance = np.median((packed - expected).std(axis=1) / expected.std(axis=1))
+        return f"its logits differ from the stock forward by {distance:.0%}" if distance > _MAX_DISTANCE else None
+
+
+def _gb(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.3g} GB"

@@ -1,0 +1,106 @@
+"""The general route: a stock decoder on a flat batch, with the backend's modules and attention."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from outrider.errors import ConfigError
+from outrider.models.backend import AttentionSpec, Backend, PagedCache
+from outrider.models.batch import FlatBatch
+from outrider.models.layout import DecoderLayout, find_layout
+from outrider.models.rerouting import Rerouting
+from outrider.models.swapping import swap_modules
+
+_Attend = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+def _attention(
+    _module: Any, query: Tensor, key: Tensor, value: Tensor, *_mask: Any, outrider_attend: _Attend, **options: Any
+) -> tuple[Tensor, None]:
+    """Transformers passes [1, heads, rows, head size] and wants [1, rows, heads, head size]."""
+    queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return outrider_attend(queries, keys, values, options)[None], None
+
+
+AttentionInterface.register("outrider", _attention)
+
+
+class StockModel:
+    def __init__(self, model: Any, backend: Backend, max_positions: int) -> None:
+        self._model = model
+        self._decoder = model.get_decoder()
+        self._config = config = model.config.get_text_config()
+        if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+            raise ConfigError(f"it has {' and '.join(sorted(unknown))} layers")
+        head = model.get_output_embeddings()
+        self._head = backend.linear(head.weight, head.bias)
+        model.set_output_embeddings(self._head)
+        swap_modules(self._decoder, backend, max_positions)
+        model.float()
+        self._tanh = backend.activation("tanh")
+        self._rerouting: Any = Rerouting(backend)
+        self.attention_layers = self._trace_attention()
+        if not self._rerouting.was_needed:
+            self._rerouting = contextlib.nullcontext()
+
+    def layout(self) -> DecoderLayout | None:
+        return find_layout(self._decoder, self._head)
+
+    @torch.inference_mode()
+    def forward(self, batch: FlatBatch, cache: PagedCache) -> np.ndarray:
+        cache.begin(batch)
+        layers = iter(range(len(self.attention_layers)))
+        hidden = self._decode(
+            torch.from_numpy(batch.tokens),
+            torch.from_numpy(batch.positions),
+            lambda queries, keys, values, _: cache.attend(next(layers), queries, keys, values),
+        )
+        logits = self._head(hidden[torch.from_numpy(batch.wanted)])
+        if softcap := getattr(self._config, "final_logit_softcapping", None):
+            logits = self._tanh(logits / softcap) * softcap
+        return logits.numpy()
+
+    @torch.inference_mode()
+    def reference(self, tokens: list[int]) -> np.ndarray:
+        """One request through the model's own forward, masks and attention."""
+        self._config._attn_implementation = "eager"
+        return self._model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+    def _decode(self, tokens: Tensor, positions: Tensor, attend: _Attend) -> Tensor:
+        if self._config._attn_implementation != "outrider":
+            self._config._attn_implementation = "outrider"
+        with self._rerouting:
+            outputs = self._decoder(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False, outrider_attend=attend
+            )
+        return outputs.last_hidden_state[0]
+
+    @torch.inference_mode()
+    def _trace_attention(self) -> list[AttentionSpec]:
+        """Learns each attention layer's shape and options from what the model passes to it."""
+        layers: list[AttentionSpec] = []
+
+        def record(queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
+            _, num_heads, head_size = queries.shape
+            if values.shape != keys.shape:
+                raise ConfigError("its attention has keys and values of different sizes")
+            scale = options.get("scaling") or head_size**-0.5
+            window = options.get("sliding_window", self._configured_window(len(layers)))
+            layers.append(AttentionSpec(num_heads, keys.shape[1], head_size, scale, window, options.get("softcap")))
+            return torch.zeros(queries.shape)
+
+        self._decode(torch.zeros(2, dtype=torch.int64), torch.arange(2), record)
+        if not layers:
+            raise ConfigError("it does not use transformers' attention interface")
+        return layers
+
+    def _configured_window(self, layer: int) -> int | None:
+        layer_types = getattr(self._config, "layer_types", None)
+        slides = layer_types is None or layer_types[layer] == "sliding_attention"
+        return getattr(self._config, "sliding_window", None) if slides else None

@@ -1,0 +1,119 @@
+"""Replaces a stock model's modules with a backend's. Afterwards its activations are float32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from outrider.models.backend import Activation, Backend
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "NewGELUActivation": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "GELUTanh": "gelu_tanh",
+    "ReLU": "relu",
+}
+
+
+def swap_modules(parent: nn.Module, backend: Backend, max_positions: int) -> None:
+    for name, child in parent.named_children():
+        replacement = _replacement(child, backend, max_positions)
+        if replacement is None:
+            swap_modules(child, backend, max_positions)
+        else:
+            setattr(parent, name, replacement)
+
+
+def _replacement(module: Any, backend: Backend, max_positions: int) -> nn.Module | None:
+    class_name = type(module).__name__
+    if isinstance(module, nn.Linear):
+        return backend.linear(module.weight, module.bias)
+    if isinstance(module, Conv1D):
+        return backend.linear(module.weight.T, module.bias)
+    if isinstance(module, nn.Embedding):
+        return _widen_embedding(module)
+    if class_name.endswith("Norm"):
+        return _matching_norm(module, backend)
+    if class_name in _ACTIVATIONS:
+        return backend.activation(_ACTIVATIONS[class_name])
+    if class_name.endswith("RotaryEmbedding"):
+        return RotaryTable(module, max_positions)
+    if class_name.endswith("Experts") and {name for name, _ in module.named_parameters()} == Experts.WEIGHTS:
+        return Experts(module, backend)
+    return None
+
+
+def _matching_norm(module: Any, backend: Backend) -> nn.Module | None:
+    """Every family has its own norm class, so find ours by what the stock one computes."""
+    weight, bias = getattr(module.float(), "weight", None), getattr(module, "bias", None)
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if weight is None or weight.ndim != 1 or epsilon is None:
+        return None
+    probe = torch.linspace(-1, 3, len(weight))[None]
+    for gain, centered in ((weight, False), (weight, True), (1 + weight, False), (1 + weight, True)):
+        candidate = backend.norm(gain, bias, epsilon, centered)
+        if torch.allclose(candidate(probe), module(probe), rtol=1e-4, atol=1e-4):
+            return candidate
+    return None
+
+
+class _WideningEmbedding(nn.Embedding):
+    table: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.table[input].float()
+
+
+def _widen_embedding(module: Any) -> nn.Module:
+    """Keeps the table in its own precision, underneath whatever a subclass does around the lookup."""
+    stock = type(module)
+    module.table = module.weight.detach().clone()  # a copy, so that the checkpoint's file can be unmapped
+    module.weight = nn.Parameter(torch.empty(0), requires_grad=False)
+    if hasattr(module, "scalar_embed_scale"):  # it was rounded to the checkpoint's precision
+        module.embed_scale = torch.tensor(module.scalar_embed_scale)
+    module.__class__ = _WideningEmbedding if stock is nn.Embedding else type(stock.__name__, (stock, _WideningEmbedding), {})
+    return module
+
+
+class RotaryTable(nn.Module):
+    """Angles computed once for all positions: some stock kinds depend on the longest text in the batch."""
+
+    def __init__(self, stock: nn.Module, max_positions: int) -> None:
+        super().__init__()
+        self._stock = stock
+        self._max_positions = max_positions
+        self._tables: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+    def table(self, *layer_type: Any) -> tuple[Tensor, Tensor]:
+        if layer_type not in self._tables:
+            cosines, sines = self._stock(torch.empty(0), torch.arange(self._max_positions)[None], *layer_type)
+            self._tables[layer_type] = cosines[0], sines[0]
+        return self._tables[layer_type]
+
+    def forward(self, _hidden: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        cosines, sines = self.table(*args, *kwargs.values())
+        return cosines[position_ids], sines[position_ids]
+
+
+class Experts(nn.Module):
+    """A mixture of gated experts. A row's experts are summed in the order of their numbers."""
+
+    WEIGHTS = frozenset({"gate_up_proj", "down_proj"})
+
+    def __init__(self, stock: Any, backend: Backend) -> None:
+        super().__init__()
+        self.gate_up = nn.ModuleList(backend.linear(weight, None) for weight in stock.gate_up_proj)
+        self.down = nn.ModuleList(backend.linear(weight, None) for weight in stock.down_proj)
+        self.activation = _replacement(stock.act_fn, backend, 0) or stock.act_fn
+
+    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        result = torch.zeros_like(hidden)
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            gate, up = self.gate_up[expert](hidden[rows]).chunk(2, dim=-1)
+            result[rows] += self.down[expert](self.activation(gate) * up) * shares[rows, ranks, None]
+        return result

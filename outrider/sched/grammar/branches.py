@@ -25,6 +25,7 @@ _KEYWORDS_OF_KIND = {
     "boolean": set(),
     "null": set(),
 }
+_COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}
 _OPPOSITE_BOUNDS = {
     "minimum": ("number", "exclusiveMaximum", 0),
     "maximum": ("number", "exclusiveMinimum", 0),
@@ -53,7 +54,7 @@ class Not(Enum):
 @dataclass(frozen=True)
 class Branch:
     nodes: tuple[dict[Any, Any], ...] = ()  # all hold; their references and combinators are already accounted for
-    excluded: tuple[Schema, ...] = ()  # none may hold; still to be turned into nodes
+    excluded: tuple[Schema, ...] = ()  # none may hold
 
     def all(self, keyword: str | Not) -> list[Any]:
         return [node[keyword] for node in self.nodes if keyword in node]
@@ -137,7 +138,7 @@ class Brancher:
             return None
         # Leaving out the list that the values come from keeps a long one from taking quadratic time.
         nodes = [
-            {key: value for key, value in node.items() if key != "enum"} if node.get("enum") is lists[0] else node
+            {key: value for key, value in node.items() if key not in _COMBINATORS and value is not lists[0]}
             for node in branch.nodes
         ]
         forbidden = [{"enum": values} for values in branch.all(Not.ENUM)]
@@ -203,7 +204,7 @@ class Brancher:
         pending = [(start, frozenset[int]())]
         while pending:
             branch, handled = pending.pop()
-            if not branch.excluded:
+            if not branch.excluded or branch.all("enum") or branch.all("const"):  # values are filtered one by one
                 settled.append(branch)
                 continue
             schema, branch = branch.excluded[0], replace(branch, excluded=branch.excluded[1:])

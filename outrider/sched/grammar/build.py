@@ -69,9 +69,8 @@ def _build_answer(spec: GrammarSpec, vocabulary: Vocabulary, controls: Mapping[s
 
 def _build_tag(spec: GrammarSpec, vocabulary: Vocabulary, controls: Mapping[str, int], for_check: bool) -> Built:
     outermost = parse_structural_tag(spec.source)
-    if spec.reasoning == "optional" and outermost.get("type") in ("triggered_tags", "any_text"):
-        # Free text would also match the reasoning, and so allow the reply to end in the middle of it.
-        outermost["excludes"] = [*outermost.get("excludes", []), THINK_START]
+    if spec.reasoning == "optional":
+        _exclude_reasoning(outermost)
 
     # JSON parts go in last, so that their strings never gain control tokens.
     documents: list[Document] = []
@@ -93,6 +92,18 @@ def _build_tag(spec: GrammarSpec, vocabulary: Vocabulary, controls: Mapping[str,
     source = ebnf.replace_literals(source, rule_of_placeholder.get)
     markers = _named_in((text for _, text in walk_json(outermost) if isinstance(text, str)), controls)
     return Built(xgrammar.Grammar.from_ebnf(_with_controls(source, controls) + json_source), markers, documents)
+
+
+def _exclude_reasoning(part: dict[str, Any]) -> None:
+    """Free text at the start would also match the reasoning, and so allow the reply to end in the middle of it."""
+    match part:
+        case {"type": "any_text" | "triggered_tags" | "dispatch"}:
+            part["excludes"] = [*part.get("excludes", []), THINK_START]
+        case {"type": "sequence", "elements": [first, *_]} | {"type": "optional", "content": first}:
+            _exclude_reasoning(first)
+        case {"type": "or", "elements": [*options]}:
+            for option in options:
+                _exclude_reasoning(option)
 
 
 def _spell_out_tokens(outermost: dict[str, Any], vocabulary: Vocabulary) -> None:

@@ -14,7 +14,7 @@ from outrider.sched.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Limits:
-    compile_seconds: float = 60  # neither limit counts time spent waiting for a worker
+    compile_seconds: float = 30  # neither limit counts time spent waiting for a worker
     check_seconds: float = 10
     memory_bytes: int = 2 << 30  # for each worker, beyond what it starts with
     grammar_bytes: int = 128 << 20
@@ -28,7 +28,7 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, eos_token_ids: tuple[int, ...], limits: Limits = Limits()) -> None:
         self._limits = limits
         self._has_eos = bool(eos_token_ids)
-        self._loader = GrammarLoader(vocabulary, eos_token_ids, cache_bytes=0)
+        self._loader = GrammarLoader(vocabulary, eos_token_ids, cache_bytes=0, is_lazy=False)
         self._pool = WorkerPool(Setup(vocabulary, eos_token_ids, limits.memory_bytes, limits.grammar_bytes))
         self._compiles = ThreadPoolExecutor(limits.num_workers, "grammar-compile")
         self._checks = ThreadPoolExecutor(limits.num_workers, "grammar-check")
@@ -74,7 +74,7 @@ class GrammarCompiler:
         outcome: Grammar | Exception
         try:
             self._pool.start()
-            _ = self._loader.tokenizer_info  # imports xgrammar here while the pool's process does the same
+            _ = self._loader.compiler  # imports xgrammar here while the pool's process does the same
             if not waiters:
                 return
             serialized = self._pool.run(Job(spec, None, self._limits.compile_seconds), lambda: bool(waiters))

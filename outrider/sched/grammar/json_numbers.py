@@ -13,6 +13,7 @@ from outrider.sched.grammar.schema import Document
 # Bounded digits keep a number finite as a float, and stop a model that would repeat a digit for ever.
 _INTEGER = '"0" | "-"? [1-9] [0-9]{0,18}'
 _NUMBER = '"-"? ("0" | [1-9] [0-9]{0,18}) ("." [0-9]{1,20})? ([eE] [+-]? [0-9]{1,2})?'
+_FRACTION = '"-"? ("0" | [1-9] [0-9]{0,8}) "." [0-9]{0,5} [1-9]'
 _LARGEST_INTEGER = 2**63 - 1
 _LARGEST_DECIMAL = 10**15 - 1  # a float still tells neighbouring integers apart
 _MAX_LISTED = 1024
@@ -29,7 +30,8 @@ def number_alternatives(rules: Rules, document: Document, branch: Branch) -> Ite
 
     if not is_integer and not steps:
         if not is_bounded:
-            yield [rules.rule("number", lambda: [[_NUMBER]])]
+            spelling = _NUMBER if "integer" in branch.kinds else _FRACTION
+            yield [rules.rule(spelling, lambda: [[spelling]])]
         elif low < high or (low == high and not is_low_open and not is_high_open):
             bounds = {
                 "exclusiveMinimum" if is_low_open else "minimum": float(low),

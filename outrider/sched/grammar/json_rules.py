@@ -113,8 +113,8 @@ class _JsonRules:
         low, high = branch.count_range("Items")
         layouts = [_item_layout(node) for node in branch.nodes]
         num_placed = max((len(placed) for placed, _ in layouts), default=0)
-        if num_placed and all(rest is None for _, rest in layouts):
-            high = min(max(low, num_placed), max(low, num_placed) if high is None else high)
+        if high is None and num_placed and all(rest is None for _, rest in layouts):
+            high = max(low, num_placed)  # as with keys, offer no items that the schema does not describe
         contained = branch.all("contains") if 0 not in branch.all("minContains") else []
         num_contained = int(max(branch.all("minContains"), default=1)) if contained else 0
         low, num_placed = max(low, num_contained), max(num_placed, num_contained)

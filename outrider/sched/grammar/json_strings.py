@@ -42,6 +42,7 @@ _FORMAT_PATTERNS = {
     "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
 }
 _FORMATS = {*_FORMAT_PATTERNS, "duration", "ipv6", "uri-reference", "uri-template", "json-pointer"}
+_OTHER_KEYWORDS: list[str | Not] = ["pattern", "minLength", "maxLength", Not.PATTERN, Not.ENUM]
 
 
 class StringRules:
@@ -50,7 +51,7 @@ class StringRules:
 
     def value(self, branch: Branch) -> Alternative:
         formats = [name for name in branch.all("format") if name in _FORMATS]
-        if formats and not any(map(branch.all, ("pattern", "minLength", "maxLength", Not.PATTERN, Not.ENUM))):
+        if formats and not any(map(branch.all, _OTHER_KEYWORDS)):
             return [self._rules.embed(xgrammar.Grammar.from_json_schema({"type": "string", "format": formats[0]}))]
         return self.string(self.automaton(branch), branch)
 

@@ -1,5 +1,8 @@
 """Compiled grammars, and their form on the wire.
 
+The wire form is the rewritten grammar, which a worker has shown to compile within the limits. Compiling it again
+is quicker than loading xgrammar's serialized tables, whose size grows with the square of the number of rules.
+
 xgrammar is imported on first use: that takes seconds, which the thread that runs the steps cannot spare.
 """
 
@@ -22,6 +25,13 @@ if TYPE_CHECKING:
 # UTF-8 never holds this byte. With it in front, a control token matches no string, pattern or literal,
 # yet free text lets the byte pass and so still sees the token's text as a trigger or an end marker.
 _CONTROL_PREFIX = b"\xff"
+_RULE_CACHE_BYTES = 96 << 20
+
+
+class _WireForm(msgspec.Struct, array_like=True):
+    packed: bytes  # compressed EBNF
+    markers: list[int]
+    num_compiled_bytes: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,10 +40,7 @@ class Grammar:
     compiled: "xgrammar.CompiledGrammar"
     admitted: np.ndarray  # the mask of ordinary tokens, EOS and the control tokens that the grammar names
     eos_token_ids: tuple[int, ...]
-
-    @cached_property
-    def num_bytes(self) -> int:
-        return len(self.serialized) + self.compiled.memory_size_bytes
+    num_bytes: int
 
     def start(self) -> GrammarState:
         import xgrammar
@@ -45,29 +52,39 @@ def grammar_cache(max_bytes: int) -> LRUCache:
     return LRUCache(max_bytes, getsizeof=lambda grammar: grammar.num_bytes)
 
 
-def serialize(compiled: "xgrammar.CompiledGrammar", markers: set[int]) -> bytes:
-    return msgspec.msgpack.encode((sorted(markers), zlib.compress(compiled.serialize_json().encode(), level=1)))
+def serialize(source: str, markers: set[int], num_compiled_bytes: int) -> bytes:
+    packed = zlib.compress(source.encode(), level=1)
+    return msgspec.msgpack.encode(_WireForm(packed, sorted(markers), num_compiled_bytes))
 
 
 class GrammarLoader:
-    """Thread-safe. The slow parts of loading release the GIL."""
+    """Thread-safe. The slow parts of loading release the GIL.
 
-    def __init__(self, vocabulary: Vocabulary, eos_token_ids: tuple[int, ...], cache_bytes: int = 64 << 20) -> None:
+    With `is_lazy`, loading is quick and the table for each place in a grammar is built by the first mask there.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, eos_token_ids: tuple[int, ...], cache_bytes: int = 64 << 20, is_lazy: bool = True
+    ) -> None:
         self._vocabulary = vocabulary
         self._eos_token_ids = eos_token_ids
+        self._is_lazy = is_lazy
         self._load = cached(grammar_cache(cache_bytes), lock=threading.Lock())(self._deserialize)
 
     def load(self, serialized: bytes) -> Grammar:
         return self._load(serialized)
 
     @cached_property
-    def tokenizer_info(self) -> "xgrammar.TokenizerInfo":
+    def compiler(self) -> "xgrammar.GrammarCompiler":
         import xgrammar
 
         pieces = list(self._vocabulary.pieces)
         for token in self._vocabulary.special_ids | set(self._eos_token_ids):
             pieces[token] = _CONTROL_PREFIX + pieces[token]
-        return xgrammar.TokenizerInfo(pieces, vocab_size=len(pieces), stop_token_ids=list(self._eos_token_ids))
+        tokenizer = xgrammar.TokenizerInfo(pieces, vocab_size=len(pieces), stop_token_ids=list(self._eos_token_ids))
+        return xgrammar.GrammarCompiler(
+            tokenizer, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES, enable_dynamic_compilation=self._is_lazy
+        )
 
     @cached_property
     def _is_ordinary(self) -> np.ndarray:
@@ -76,10 +93,10 @@ class GrammarLoader:
         return is_ordinary
 
     def _deserialize(self, serialized: bytes) -> Grammar:
-        import xgrammar
-
-        markers, packed = msgspec.msgpack.decode(serialized, type=tuple[list[int], bytes])
-        compiled = xgrammar.CompiledGrammar.deserialize_json(zlib.decompress(packed).decode(), self.tokenizer_info)
+        wire = msgspec.msgpack.decode(serialized, type=_WireForm)
+        compiled = self.compiler.compile_grammar(zlib.decompress(wire.packed).decode())
         is_admitted = self._is_ordinary.copy()
-        is_admitted[[*markers, *self._eos_token_ids]] = True
-        return Grammar(serialized, compiled, pack_mask(is_admitted), self._eos_token_ids)
+        is_admitted[[*wire.markers, *self._eos_token_ids]] = True
+        admitted = pack_mask(is_admitted)
+        num_bytes = len(serialized) + wire.num_compiled_bytes + admitted.nbytes
+        return Grammar(serialized, compiled, admitted, self._eos_token_ids, num_bytes)

@@ -13,16 +13,15 @@ from multiprocessing.connection import Connection
 
 import msgspec
 import psutil
-import xgrammar
 
 from outrider.errors import Failure, InvalidReplyError, InvalidRequestError, OutriderError
 from outrider.sched.grammar.build import build_for_masks
 from outrider.sched.grammar.check import Checker
+from outrider.sched.grammar.ebnf import text_of
 from outrider.sched.grammar.loader import GrammarLoader, serialize
 from outrider.sched.grammar.pool import Job, Setup
 
 _NICENESS = 10
-_RULE_CACHE_BYTES = 64 << 20
 _GRACE_SECONDS = 5
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+: (Check failed: .*? is false: )?")
 
@@ -31,8 +30,7 @@ class _Jobs:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._checker = Checker(setup.vocabulary)
-        tokenizer = GrammarLoader(setup.vocabulary, setup.eos_token_ids).tokenizer_info
-        self._compiler = xgrammar.GrammarCompiler(tokenizer, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES)
+        self._compiler = GrammarLoader(setup.vocabulary, setup.eos_token_ids, is_lazy=False).compiler
 
     def serve(self, connection: Connection) -> None:
         os.nice(_NICENESS)
@@ -66,11 +64,12 @@ class _Jobs:
 
     def _compile(self, job: Job) -> bytes:
         built = build_for_masks(job.spec, self._setup.vocabulary)
-        compiled = self._compiler.compile_grammar(built.grammar)
+        source = text_of(built.grammar)  # given the object, xgrammar would print and misread it itself
+        compiled = self._compiler.compile_grammar(source)
         if compiled.memory_size_bytes > self._setup.grammar_bytes:
             limit = self._setup.grammar_bytes >> 20
             raise InvalidRequestError(f"the compiled {job.spec.kind} is larger than the limit of {limit} MiB")
-        return serialize(compiled, built.markers)
+        return serialize(source, built.markers, compiled.memory_size_bytes)
 
 
 def _fork_on_request(control: Connection, workers: set[int]) -> None:

@@ -1,1 +1,37 @@
 """Speculative decoding on Ray that never changes a reply."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from outrider.cluster.chat import Chat as Chat
+    from outrider.cluster.config import Config as Config
+    from outrider.cluster.llm import LLM as LLM
+    from outrider.cluster.llm import connect as connect
+    from outrider.errors import ConfigError as ConfigError
+    from outrider.errors import InvalidRequestError as InvalidRequestError
+    from outrider.errors import OutriderError as OutriderError
+    from outrider.errors import OverloadedError as OverloadedError
+    from outrider.errors import ServiceError as ServiceError
+    from outrider.outputs import CompletionOutput as CompletionOutput
+    from outrider.outputs import RequestOutput as RequestOutput
+    from outrider.sampling_params import SamplingParams as SamplingParams
+    from outrider.sampling_params import StructuredOutputsParams as StructuredOutputsParams
+
+# Loaded on first use, so that an actor or `outrider --help` pays only for what it needs.
+_EXPORTS = {
+    "cluster.chat": ["Chat"],
+    "cluster.config": ["Config"],
+    "cluster.llm": ["LLM", "connect"],
+    "errors": ["ConfigError", "InvalidRequestError", "OutriderError", "OverloadedError", "ServiceError"],
+    "outputs": ["CompletionOutput", "RequestOutput"],
+    "sampling_params": ["SamplingParams", "StructuredOutputsParams"],
+}
+__all__ = [name for names in _EXPORTS.values() for name in names]
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,8 +1,11 @@
 """The errors that Outrider raises, and their form on the wire."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class OutriderError(Exception):
@@ -55,3 +58,12 @@ class Failure(msgspec.Struct, frozen=True):
 
     def to_error(self) -> OutriderError:
         return _ERROR_OF_KIND[self.kind](self.message)
+
+
+def describe_invalid(error: "ValidationError") -> str:
+    """One line that names the first few fields at fault, without echoing their values."""
+    faults = [
+        f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}".removeprefix(": ")
+        for fault in error.errors(include_url=False, include_input=False)[:3]
+    ]
+    return "; ".join(faults)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -74,18 +75,25 @@ def _read_generation_config(spec: ModelSpec, config: Any) -> dict[str, Any]:
     return GenerationConfig.from_model_config(config).to_diff_dict()
 
 
-def longest_context(config: Any) -> int:
-    return getattr(config, "max_position_embeddings", None) or _FALLBACK_CONTEXT
+def _longest_context(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _FALLBACK_CONTEXT
+
+
+def within_own_context(spec: ModelSpec, config: Any) -> ModelSpec:
+    fitted = spec.max_model_len and min(spec.max_model_len, _longest_context(config))
+    return msgspec.structs.replace(spec, max_model_len=fitted)
 
 
 def _context_length(spec: ModelSpec, config: Any) -> int:
-    longest = longest_context(config)
+    longest = _longest_context(config)
     if spec.max_model_len is None:
         # LongRoPE changes the angles of all positions once a text is long. We fix one set, by default the short one.
         rope = getattr(config, "rope_parameters", None) or {}
         return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else longest
     if spec.max_model_len > longest:
-        raise ConfigError(f"max_model_len is {spec.max_model_len}, but {spec.checkpoint.source} has {longest} positions")
+        raise ConfigError(
+            f"max_model_len is {spec.max_model_len}, but {spec.checkpoint.source} has {longest} positions"
+        )
     return spec.max_model_len
 
 

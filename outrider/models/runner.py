@@ -11,6 +11,7 @@ from outrider.models.batch import FlatBatch, Span
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.loading import count_weight_bytes, load_model, read_card
 from outrider.models.stock import StockModel
+from outrider.sched.costs import measure_passes
 
 _CACHE_SHARE = 0.5  # of the memory left after the weights; pages are touched only when used
 _MAX_DISTANCE = 0.15  # from the stock forward: above the noise of int8 inputs, far below that of a missed operation
@@ -43,11 +44,20 @@ class ModelRunner:
         """Float32 logits for the wanted rows, valid until the next pass."""
         return self._forward(FlatBatch(spans))
 
+    def measure_passes(self) -> dict[int, float]:
+        """Seconds by number of rows. It overwrites the first cache blocks, so call it before any request."""
+        max_rows = min(self.max_rows, self.card.max_model_len, _MIN_BLOCKS * self.capabilities.block_size)
+        return measure_passes(
+            lambda rows: self.forward([Span([0] * rows, 0, range(_MIN_BLOCKS), range(rows))]), max_rows
+        )
+
     def _size_cache(self, spec: ModelSpec, block_bytes: int, free_bytes: int) -> int:
         block_size, context = self.capabilities.block_size, self.card.max_model_len
         budget = spec.kv_cache_memory_bytes or int(_CACHE_SHARE * free_bytes)
         if budget > free_bytes:
-            raise ConfigError(f"too little memory: kv_cache_memory_bytes is {_gb(budget)}, and {_gb(free_bytes)} is free")
+            raise ConfigError(
+                f"too little memory: kv_cache_memory_bytes is {_gb(budget)}, and {_gb(free_bytes)} is free"
+            )
         per_request = max(_MIN_BLOCKS, -(-context // block_size))
         if budget < per_request * block_bytes:
             raise ConfigError(

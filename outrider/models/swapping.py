@@ -75,7 +75,9 @@ def _widen_embedding(module: Any) -> nn.Module:
     module.weight = nn.Parameter(torch.empty(0), requires_grad=False)
     if hasattr(module, "scalar_embed_scale"):  # it was rounded to the checkpoint's precision
         module.embed_scale = torch.tensor(module.scalar_embed_scale)
-    module.__class__ = _WideningEmbedding if stock is nn.Embedding else type(stock.__name__, (stock, _WideningEmbedding), {})
+    module.__class__ = (
+        _WideningEmbedding if stock is nn.Embedding else type(stock.__name__, (stock, _WideningEmbedding), {})
+    )
     return module
 
 

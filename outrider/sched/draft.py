@@ -13,21 +13,21 @@ class Support(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Draft(msgspec.Struct, frozen=True, array_like=True):
-    """Parents come before their children, so every prefix of a draft is a draft too.
+    """Likelier guesses come first, so parents come before their children and every prefix is a draft too.
 
     Verifying takes one row for the last committed token and one for each guess: guess i is row i + 1.
     """
 
     tokens: list[int] = []
     parents: list[int] = []
-    chances: list[float] = []  # estimated probability that each guess is accepted, never rising along the list
+    sources: list[int] = []  # which of the proposer's drafters made each guess
     supports: list[Support] = []  # only under the ratio rule
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def prefix(self, size: int) -> "Draft":
-        return Draft(self.tokens[:size], self.parents[:size], self.chances[:size], self.supports[:size])
+        return Draft(self.tokens[:size], self.parents[:size], self.sources[:size], self.supports[:size])
 
     def paths(self) -> list[tuple[int, ...]]:
         """For each row, the guessed tokens up to and including it."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import joblib
 import torch
 from torch import Tensor, nn
 
@@ -32,7 +33,8 @@ _ACTIVATIONS = {
 
 def create(spec: ModelSpec, config: Any) -> Backend:
     is_bfloat16 = spec.dtype == "bfloat16" or (spec.dtype == "auto" and config.dtype == torch.bfloat16)
-    return CpuBackend(spec.num_threads or torch.get_num_threads(), is_bfloat16 and HAS_BF16_DOT, spec.quantization == "int8")
+    num_threads = spec.num_threads or joblib.cpu_count(only_physical_cores=True)
+    return CpuBackend(num_threads, is_bfloat16 and HAS_BF16_DOT, spec.quantization == "int8")
 
 
 class CpuBackend:

@@ -46,7 +46,9 @@ class CpuCache:
         num_pages = sum(layer.num_kv_heads for layer in layers)
         words = self._memory.view(np.int32).reshape(num_blocks, num_pages, 2, -1)
         self._keys = words[:, :, 0].reshape(num_blocks, num_pages, PAGE_TOKENS // PANEL, -1, PANEL)
-        self._values = words[:, :, 1].reshape(num_blocks, num_pages, _padded_head_size(layers) // PANEL, PAGE_TOKENS, -1)
+        self._values = words[:, :, 1].reshape(
+            num_blocks, num_pages, _padded_head_size(layers) // PANEL, PAGE_TOKENS, -1
+        )
         self._batch = np.zeros(1, attention.BATCH)
         self._batch_arrays: tuple[np.ndarray, ...] = ()  # kept alive while `_batch` holds their addresses
         self._programs = [Program(self.calls(layer)) for layer in range(len(layers))]

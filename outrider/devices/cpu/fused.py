@@ -41,7 +41,9 @@ class FusedPass:
         self._up = self._buffer(max(sum(part.padded_width for part in layer.up) for layer in layers))
         self._attended = self._buffer(max(layer.attention_out.in_features for layer in layers))
         self._logits = self._buffer(head.padded_width)
-        self._inputs = zero_pages(packed_input_bytes(max_rows, max(self._up.shape[1], self._qkv.shape[1], self._hidden_size)))
+        self._inputs = zero_pages(
+            packed_input_bytes(max_rows, max(self._up.shape[1], self._qkv.shape[1], self._hidden_size))
+        )
         self._rotations = None
         if layout.rotations:
             self._rotations = torch.cat([table.chunk(2, dim=1)[0] for table in layout.rotations], dim=1).numpy()
@@ -75,13 +77,27 @@ class FusedPass:
             calls += self._product(copy, self._attended, [layer.attention_out], residual, rows, adds=True, picks=picks)
             calls += self._product(layer.mlp_norm, residual, layer.up, self._up, rows)
             gate = 4 * layer.up[0].padded_width if len(layer.up) > 1 else 0
-            calls += self._product(layer.activation, self._up, [layer.down], residual, rows, adds=True, multiplier_offset=gate)
+            calls += self._product(
+                layer.activation, self._up, [layer.down], residual, rows, adds=True, multiplier_offset=gate
+            )
         return calls + self._product(self._layout.final_norm, residual, [self._layout.head], self._logits, rows)
 
     def _product(
-        self, before: Rowwise, source: np.ndarray, layers: Any, out: np.ndarray, rows: np.ndarray, adds: bool = False, **options: Any
+        self,
+        before: Rowwise,
+        source: np.ndarray,
+        layers: Any,
+        out: np.ndarray,
+        rows: np.ndarray,
+        adds: bool = False,
+        **options: Any,
     ) -> list[Call]:
-        packing = {"source": source, "source_stride": source.strides[0], "out": self._inputs, "format": layers[0].format}
+        packing = {
+            "source": source,
+            "source_stride": source.strides[0],
+            "out": self._inputs,
+            "format": layers[0].format,
+        }
         return [
             before.call(layers[0].in_features, rows=rows, **packing, **options),
             linear_call(layers, rows=rows, inputs=self._inputs, out=out, out_stride=out.strides[0], adds_to_out=adds),
@@ -96,7 +112,10 @@ class FusedPass:
         queries, keys, values = (self._qkv[:, start:] for start in itertools.accumulate(widths, initial=0))
         norms = [
             norm.call(spec.head_size, rows=self._num_rows, num_pieces=count, **_ends(heads, heads))
-            for norm, heads, count in ((layer.query_norm, queries, spec.num_heads), (layer.key_norm, keys, spec.num_kv_heads))
+            for norm, heads, count in (
+                (layer.query_norm, queries, spec.num_heads),
+                (layer.key_norm, keys, spec.num_kv_heads),
+            )
             if norm is not None
         ]
         return norms + self._cache.calls(

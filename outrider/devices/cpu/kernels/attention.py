@@ -182,7 +182,19 @@ def _attend_tile(op: Any, sequence: Any, positions: int, kv_head: int, first: in
         ahead += op.page_bytes // 2 if index + 1 == num_pages else 0
         for panel in range(PAGE_TOKENS // PANEL):
             out, at = scores + 4 * (index * PAGE_TOKENS + panel * PANEL), panel * panel_bytes
-            call_tile(op.key_tile, count, queries, stride, page + at, key_blocks, out, score_stride, 0, ahead + at, panel_bytes // key_blocks)
+            call_tile(
+                op.key_tile,
+                count,
+                queries,
+                stride,
+                page + at,
+                key_blocks,
+                out,
+                score_stride,
+                0,
+                ahead + at,
+                panel_bytes // key_blocks,
+            )
 
     for index in range(count):
         row_scores, offset = scores + index * score_stride, (first + index) // group
@@ -192,7 +204,15 @@ def _attend_tile(op: Any, sequence: Any, positions: int, kv_head: int, first: in
         position = longs_at(positions)[sequence.first_row + offset]
         oldest = max(0, position + 1 - op.window) if op.window else 0
         start = first_page * PAGE_TOKENS
-        _mask(sequence, row_scores - 4 * start, start, start + num_pages * PAGE_TOKENS, first_slot + offset, position, oldest)
+        _mask(
+            sequence,
+            row_scores - 4 * start,
+            start,
+            start + num_pages * PAGE_TOKENS,
+            first_slot + offset,
+            position,
+            oldest,
+        )
         line = weights + BLOCK_HEADER + index * LINE
         floats_at(scratch)[index] = _exponentiate(row_scores, num_pages * PAGE_TOKENS, line, stride)
 
@@ -204,7 +224,19 @@ def _attend_tile(op: Any, sequence: Any, positions: int, kv_head: int, first: in
         inputs = weights + index * value_blocks * stride
         for panel in range(num_panels):
             out, at = sums + 4 * PANEL * panel, panel * panel_bytes
-            call_tile(op.value_tile, count, inputs, stride, page + at, value_blocks, out, head_bytes, index, ahead + at, panel_bytes // value_blocks)
+            call_tile(
+                op.value_tile,
+                count,
+                inputs,
+                stride,
+                page + at,
+                value_blocks,
+                out,
+                head_bytes,
+                index,
+                ahead + at,
+                panel_bytes // value_blocks,
+            )
 
     for index in range(count):
         row, head_index = sequence.first_row + (first + index) // group, kv_head * group + (first + index) % group

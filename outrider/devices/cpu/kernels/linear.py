@@ -36,7 +36,9 @@ def _linear(address: int, task: int, _num_tasks: int, scratch: int) -> None:
             first_row = tile * tile_rows
             count = min(tile_rows, num_rows - first_row)
             inputs = op.inputs + tile * op.num_blocks * stride
-            call_tile(op.tile, count, inputs, stride, panels[panel], op.num_blocks, scratch, 4 * PANEL, 0, ahead, ahead_stride)
+            call_tile(
+                op.tile, count, inputs, stride, panels[panel], op.num_blocks, scratch, 4 * PANEL, 0, ahead, ahead_stride
+            )
             ahead += ahead_stride * op.num_blocks
             for row in range(count):
                 out = op.out + (first_row + row) * op.out_stride

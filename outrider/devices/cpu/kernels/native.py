@@ -59,7 +59,9 @@ def caller(num_arguments: int) -> Any:
     """Calls the C function at an address with this many integers."""
 
     def call(builder: ir.IRBuilder, address: ir.Value, *values: ir.Value) -> None:
-        builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(values)).as_pointer()), values)
+        builder.call(
+            builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(values)).as_pointer()), values
+        )
 
     return instruction(types.void, *[types.int64] * (1 + num_arguments))(call)
 

@@ -105,7 +105,9 @@ class _TileEmitter:
             signed = self._assembly("vpsignb $2, $1, $0", "=x,x,x", value, weights)
             pairs = self._assembly("vpmaddubsw $2, $1, $0", "=x,x,x", magnitudes, signed)
             return b.add(sums, self._assembly("vpmaddwd $2, $1, $0", "=x,x,x", pairs, _INTS(0x10001)))
-        wide = (b.sext(b.bitcast(x, ir.VectorType(I8, 4 * LANES)), ir.VectorType(I32, 4 * LANES)) for x in (value, weights))
+        wide = (
+            b.sext(b.bitcast(x, ir.VectorType(I8, 4 * LANES)), ir.VectorType(I32, 4 * LANES)) for x in (value, weights)
+        )
         products = b.mul(*wide)
         for first in range(4):
             sums = b.add(sums, b.shuffle_vector(products, products, _INTS(list(range(first, 4 * LANES, 4)))))
@@ -125,7 +127,9 @@ class _TileEmitter:
     def _add_scaled(self, integer_sums: dict[tuple[int, int], ir.Value], header: ir.Value, scales: ir.Value) -> None:
         b = self.b
         for row, half in self.cells:
-            by_column = b.fmul(b.sitofp(b.load(integer_sums[row, half]), _FLOATS), self._load(scales, 4 * LANES * half, _FLOATS))
+            by_column = b.fmul(
+                b.sitofp(b.load(integer_sums[row, half]), _FLOATS), self._load(scales, 4 * LANES * half, _FLOATS)
+            )
             row_scale = emit_splat(b, self._load(header, 8 * row, F32), LANES)
             b.store(emit_fma(b, by_column, row_scale, b.load(self.sums[row, half])), self.sums[row, half])
 
@@ -174,7 +178,9 @@ def tile_function(format_: int) -> Any:
         ahead: int,  # memory to prefetch meanwhile
         ahead_stride: int,  # bytes of it for each block
     ) -> None:
-        _tile(format_, num_rows, inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride)
+        _tile(
+            format_, num_rows, inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride
+        )
 
     binding.initialize_native_asmparser()
     return compile_native(tile, variant=str(format_))

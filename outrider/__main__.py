@@ -1,0 +1,3 @@
+from outrider.cluster.cli import main
+
+main()

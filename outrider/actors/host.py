@@ -1,0 +1,111 @@
+"""Runs roles on one thread, whether in the caller's process or in a Ray actor."""
+
+import gc
+import importlib
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import msgspec
+
+from outrider.errors import Failure, OutriderError
+from outrider.sched import messages as m
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.5
+# Imported on demand, so that each process loads only what its own roles need.
+_ROLE_CLASSES = {
+    "scheduler": ("outrider.sched.scheduler", "Scheduler"),
+    "proposer": ("outrider.actors.proposer", "Proposer"),
+    "scorer": ("outrider.actors.scorer", "Scorer"),
+    "sampler": ("outrider.actors.sampler", "Sampler"),
+}
+
+
+class Role(Protocol):
+    """Built from its spec and a `Send`."""
+
+    def handle(self, envelope: m.Envelope) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class RoleSpec(msgspec.Struct, frozen=True):
+    address: str
+    spec: Any
+    device: str = "cpu"
+
+
+class Host:
+    """Messages for roles elsewhere go to `forward`. Those from one host arrive in the order sent."""
+
+    def __init__(
+        self, roles: list[RoleSpec], incarnation: int, node: str, forward: Callable[[str, bytes], None]
+    ) -> None:
+        self._specs = {role.address: role for role in roles}
+        self._incarnation = incarnation
+        self._node = node
+        self._forward = forward
+        self._roles: dict[str, Role] = {}
+        self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._is_stopping = False
+        self._thread = threading.Thread(target=self._run, name="outrider-host", daemon=True)
+        self._thread.start()
+
+    def deliver(self, data: bytes) -> None:
+        self._inbox.put(data)
+
+    def stop(self) -> None:
+        """Returns once the message in hand is dealt with and the roles are closed."""
+        self._is_stopping = True
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        # The scorer goes first: a model that cannot load is then the error that the user sees.
+        for address in sorted(self._specs, key=lambda address: not address.startswith("scorer")):
+            if self._is_stopping or not self._guarded(address, self._start, address):
+                break
+        while not self._is_stopping:
+            try:
+                data = self._inbox.get(timeout=_TICK_SECONDS)
+            except queue.Empty:
+                if m.SCHEDULER in self._roles:
+                    self._send(m.SCHEDULER, m.SCHEDULER, m.Tick())
+                continue
+            if data and (envelope := m.decode_envelope(data)).to in self._roles:
+                self._guarded(envelope.to, self._roles[envelope.to].handle, envelope)
+        while self._roles:
+            self._roles.popitem()[1].close()
+        gc.collect()  # a model's modules refer to each other, and hold gigabytes
+
+    def _start(self, address: str) -> None:
+        module, name = _ROLE_CLASSES[address.partition("/")[0]]
+        role_class, role = getattr(importlib.import_module(module), name), self._specs[address]
+        self._roles[address] = role_class(role.spec, lambda to, message: self._send(address, to, message))
+        self._send(address, m.SCHEDULER, m.Started(m.ActorInfo(self._node, role.device, os.getpid())))
+
+    def _guarded(self, address: str, action: Callable[[Any], None], argument: Any) -> bool:
+        """A role that raises can no longer be trusted, so it is reported lost."""
+        try:
+            action(argument)
+        except Exception as error:
+            if not isinstance(error, OutriderError):
+                logger.exception("the %s failed", address)
+            if role := self._roles.pop(address, None):
+                role.close()
+            self._send(address, m.FRONT, m.Lost(address, self._incarnation, Failure.of(error)))
+            return False
+        return True
+
+    def _send(self, sender: str, to: str, message: m.Message) -> None:
+        data = m.encode(m.Envelope(sender, self._incarnation, to, message))
+        if to in self._specs:
+            self._inbox.put(data)
+        else:
+            self._forward(to, data)

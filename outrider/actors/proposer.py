@@ -1,0 +1,67 @@
+"""The proposer role: it drafts. Whatever goes wrong here costs speed and nothing else."""
+
+import functools
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+from tokenizers import Tokenizer
+
+from outrider.actors.loading import load_runner
+from outrider.drafters.base import DraftStream
+from outrider.drafters.growth import Grower
+from outrider.drafters.methods import DrafterSpec, create_drafters
+from outrider.sched import messages as m
+from outrider.sched.grammar.loader import GrammarLoader
+from outrider.sched.model_card import ModelCard
+from outrider.sched.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+
+class Proposer:
+    def __init__(self, spec: DrafterSpec, send: m.Send) -> None:
+        self._send = send
+        self._drafters = create_drafters(spec, functools.partial(load_runner, fit_context=True))
+        self._grower = Grower(self._drafters)
+        self._streams: dict[int, DraftStream] = {}
+        self._background = ThreadPoolExecutor(1, "outrider-grammar-load")
+        self._last_step = 0
+
+    def handle(self, envelope: m.Envelope) -> None:
+        match envelope.message:
+            case m.ProposerSetup(card):
+                self._pair_with(card)
+            case m.DraftCall() as call if call.step > self._last_step:
+                self._last_step = call.step
+                self._draft(call)
+            case m.Forget(updates):
+                for update in updates:
+                    if stream := self._streams.pop(update.key, None):
+                        stream.apply(update)
+                        self._grower.forget(stream)
+
+    def close(self) -> None:
+        self._background.shutdown(cancel_futures=True)
+
+    def _pair_with(self, card: ModelCard) -> None:
+        vocabulary = Vocabulary.from_tokenizer(Tokenizer.from_str(card.tokenizer_json), card.vocab_size)
+        for drafter in self._drafters:
+            drafter.pair_with(vocabulary)
+        self._grammars = GrammarLoader(vocabulary, card.eos_token_ids)
+        self._send(m.SCHEDULER, m.ProposerReady([drafter.name for drafter in self._drafters]))
+
+    def _draft(self, call: m.DraftCall) -> None:
+        depths = {self._update(item.update): item.max_depth for item in call.items}
+        try:
+            drafts = self._grower.grow(call, {stream: depth for stream, depth in depths.items() if stream.catch_up()})
+        except Exception:
+            logger.exception("drafting failed, so this step goes without")
+            drafts = {}
+        self._send(m.SCHEDULER, m.Drafts(call.step, drafts))
+
+    def _update(self, update: m.Update) -> DraftStream:
+        if join := update.join:
+            grammar = self._background.submit(self._grammars.load, join.grammar) if join.grammar else None
+            self._streams[update.key] = DraftStream(update.key, join, grammar)
+        self._streams[update.key].apply(update)
+        return self._streams[update.key]

@@ -1,0 +1,94 @@
+"""The scorer role: it runs the target model. Logits never leave it."""
+
+import logging
+import time
+
+import numpy as np
+
+from outrider.actors.loading import load_runner
+from outrider.actors.specs import ScorerSpec
+from outrider.errors import Failure, ServiceError
+from outrider.models.batch import Span
+from outrider.models.noise import leaders
+from outrider.models.scoring import score_prompt, score_rows
+from outrider.models.stream import Stream
+from outrider.sched import messages as m
+
+logger = logging.getLogger(__name__)
+
+
+class Scorer:
+    def __init__(self, spec: ScorerSpec, send: m.Send) -> None:
+        self._send = send
+        self._logprobs_mode = spec.logprobs_mode
+        self._runner = runner = load_runner(spec.model)
+        self._streams: dict[int, Stream] = {}
+        self._blocks: dict[int, list[int]] = {}
+        self._last_step = 0
+        leaders(np.zeros(1, np.float32), 1)  # compiles now, and not during the first request
+        pass_seconds = runner.measure_passes() if spec.measures_passes else {1: 1.0}
+        send(m.SCHEDULER, m.ScorerReady(runner.card, runner.capabilities, runner.num_blocks, pass_seconds))
+
+    def handle(self, envelope: m.Envelope) -> None:
+        match envelope.message:
+            case m.ScoreCall() as call if call.step > self._last_step:
+                self._last_step = call.step
+                self._send(m.SAMPLER, self._score(call))
+            case m.Forget(updates):
+                for update in updates:
+                    self._streams.pop(update.key, None)
+                    self._blocks.pop(update.key, None)
+
+    def close(self) -> None:
+        pass
+
+    def _score(self, call: m.ScoreCall) -> m.Scores:
+        spans = [self._span(item) for item in call.items]
+        started = time.perf_counter()
+        try:
+            self._runner.cache.move(call.moves)
+            logits = self._runner.forward(spans)
+        except Exception as error:
+            logger.exception("a model pass failed")
+            failed = [m.ItemScores(item.update.key, failure=Failure.of(error)) for item in call.items]
+            return m.Scores(call.step, failed, m.Timing())
+        passed = time.perf_counter()
+        items, first = [], 0
+        for item, span in zip(call.items, spans, strict=True):
+            items.append(self._score_item(item, logits[first : first + len(span.wanted)]))
+            first += len(span.wanted)
+        return m.Scores(call.step, items, m.Timing(passed - started, time.perf_counter() - passed))
+
+    def _span(self, item: m.ScoreItem) -> Span:
+        key, first, end = item.update.key, item.first_position, item.end_position
+        if item.update.join:
+            self._streams[key], self._blocks[key] = Stream(key, item.update.join), []
+        stream, blocks = self._streams[key], self._blocks[key]
+        stream.apply(item.update)
+        blocks[item.num_kept_blocks :] = item.new_blocks
+        wanted = [position - 1 - first for position in _prompt_positions(item, stream)]
+        if end == len(stream.tokens):
+            wanted += range(end - 1 - first, end - first + len(item.draft))
+        tree = [end + parent for parent in item.draft.parents]
+        return Span(stream.tokens[first:end] + item.draft.tokens, first, blocks, wanted, tree)
+
+    def _score_item(self, item: m.ScoreItem, logits: np.ndarray) -> m.ItemScores:
+        stream = self._streams[item.update.key]
+        prompt_tokens = [stream.tokens[position] for position in _prompt_positions(item, stream)]
+        prompt_logits, logits = logits[: len(prompt_tokens)], logits[len(prompt_tokens) :]
+        prompt_logprobs = score_prompt(
+            prompt_tokens, prompt_logits, stream.sampling.prompt_logprobs or 0, self._logprobs_mode
+        )
+        masks = np.frombuffer(item.masks, np.int32).reshape(len(logits), -1) if item.masks else None
+        try:
+            rows = score_rows(stream, item.draft, logits, masks, self._logprobs_mode) if len(logits) else {}
+        except ServiceError as error:
+            return m.ItemScores(stream.key, failure=Failure.of(error))
+        return m.ItemScores(stream.key, item.draft, rows, prompt_logprobs)
+
+
+def _prompt_positions(item: m.ScoreItem, stream: Stream) -> range:
+    """The prompt tokens that this item's rows predict and that still need their logprobs."""
+    if item.prompt_logprobs_from is None:
+        return range(0)
+    return range(item.prompt_logprobs_from, min(item.end_position + 1, stream.num_prompt_tokens))

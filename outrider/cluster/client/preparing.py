@@ -1,0 +1,156 @@
+"""Checks a request against the model and turns it into what the scheduler takes."""
+
+import hashlib
+import operator
+import secrets
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from outrider.cluster.chat import Chat, ChatRenderer, reasoning_in
+from outrider.cluster.client.generation import Generation
+from outrider.cluster.service.connection import ServiceInfo
+from outrider.errors import InvalidRequestError
+from outrider.sampling_params import SamplingParams
+from outrider.sched import messages as m
+from outrider.sched.grammar.spec import make_spec
+from outrider.sched.vocabulary import Vocabulary
+
+Prompt = str | Mapping[str, Any] | Chat
+
+_MIN_TEMPERATURE = 1e-5  # anything lower is greedy, as in vLLM
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+_MAX_SALT_LENGTH = 1024
+_REASONING_TAIL = 64  # tokens
+
+
+class Preparer:
+    def __init__(self, info: ServiceInfo) -> None:
+        self._info = info
+        self._card = info.card
+        self.renderer = ChatRenderer(info.card)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_str(self._card.tokenizer_json)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.from_tokenizer(self.tokenizer, self._card.vocab_size)
+
+    @cached_property
+    def _max_prompt_length(self) -> int:
+        """In characters. A longer text cannot fit, so it is refused without the cost of tokenizing it."""
+        return self._card.max_model_len * max(map(len, self.tokenizer.get_vocab()))
+
+    def default_params(self, **fields: Any) -> SamplingParams:
+        return SamplingParams(**self._card.default_sampling | fields)
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if len(text) > self._max_prompt_length:
+            raise self._too_long(f"{len(text)} characters")
+        _check_encodable("the prompt", [text])
+        # The batch form releases the GIL.
+        return self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, priority: int = 0) -> Generation:
+        params = self.default_params() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}")
+        if isinstance(prompt, Chat):
+            chat = self.renderer.render(prompt, params)
+            text: str | None = chat.text
+            tokens, params, salt = self.tokenize(chat.text, add_special_tokens=False), chat.params, prompt.cache_salt
+        else:
+            chat, (text, tokens, salt) = None, self._read_raw(prompt)
+        self._check(tokens, params, salt, priority)
+        grammar = None
+        if params.structured_outputs:
+            tail = "".join(map(self.vocabulary.text_of, tokens[-_REASONING_TAIL:]))
+            grammar = make_spec(params.structured_outputs, chat.reasoning if chat else reasoning_in(tail))
+        room = self._card.max_model_len - len(tokens)
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        specs = [
+            m.RequestSpec(
+                id=index,
+                prompt=tokens,
+                max_tokens=min(params.max_tokens or room, room),
+                sampling=self._sampling(params, seed, index),
+                stop=list(params.stop),
+                include_stop=params.include_stop_str_in_output,
+                skip_special_tokens=params.skip_special_tokens,
+                grammar=grammar,
+                cache_salt=salt,
+                priority=priority,
+            )
+            for index in range(params.n)
+        ]
+        return Generation(text, specs, chat, lambda token: self.vocabulary.text_of(token), self._info.max_draft_size)
+
+    def _read_raw(self, prompt: object) -> tuple[str | None, list[int], Any]:
+        match prompt:
+            case str():
+                return prompt, self.tokenize(prompt), None
+            case Mapping() if unknown := prompt.keys() - _PROMPT_KEYS:
+                raise InvalidRequestError(f"a prompt has the unknown key {unknown.pop()!r}")
+            case {"prompt_token_ids": tokens}:
+                try:
+                    return prompt.get("prompt"), list(map(operator.index, tokens)), prompt.get("cache_salt")  # type: ignore[attr-defined]
+                except TypeError:
+                    raise InvalidRequestError("prompt_token_ids must be a list of integers") from None
+            case {"prompt": str(text)}:
+                return text, self.tokenize(text), prompt.get("cache_salt")  # type: ignore[attr-defined]
+        raise InvalidRequestError('a prompt must be text, {"prompt": text}, {"prompt_token_ids": [...]} or a Chat')
+
+    def _check(self, tokens: list[int], params: SamplingParams, salt: object, priority: object) -> None:
+        if not tokens:
+            raise InvalidRequestError("the prompt is empty")
+        if len(tokens) >= self._card.max_model_len:
+            raise self._too_long(f"{len(tokens)} tokens")
+        self.check_token_ids("the prompt", tokens)
+        self.check_token_ids("logit_bias", params.logit_bias or ())
+        self.check_token_ids("stop_token_ids", params.stop_token_ids)
+        if salt is not None and not (isinstance(salt, str) and len(salt) <= _MAX_SALT_LENGTH):
+            raise InvalidRequestError(f"cache_salt must be text of at most {_MAX_SALT_LENGTH} characters")
+        if not (isinstance(priority, int) and abs(priority) < 2**63):
+            raise InvalidRequestError("priority must be a 64-bit integer")
+        _check_encodable("a stop string or cache_salt", [*params.stop, salt or ""])
+
+    def check_token_ids(self, name: str, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < self._card.vocab_size:
+                raise InvalidRequestError(f"{name} has the token id {token}, outside 0 to {self._card.vocab_size - 1}")
+
+    def _too_long(self, size: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"the prompt has {size}, leaving no room for a reply in a context of {self._card.max_model_len} tokens"
+        )
+
+    def _sampling(self, params: SamplingParams, seed: int, index: int) -> m.Sampling:
+        temperature = params.temperature if params.temperature >= _MIN_TEMPERATURE else 0.0
+        eos_ids = () if params.ignore_eos and not params.structured_outputs else self._card.eos_token_ids
+        return m.Sampling(
+            temperature=temperature,
+            noise_key=int.from_bytes(hashlib.blake2b(f"{seed:x}/{index}".encode(), digest_size=8).digest()),
+            by_ratio=self._info.accepts_by_ratio and params.seed is None and temperature > 0,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            logit_bias=dict(params.logit_bias or {}),
+            min_tokens=params.min_tokens,
+            end_tokens=frozenset((*eos_ids, *params.stop_token_ids)),
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs if index == 0 else None,
+        )
+
+
+def _check_encodable(name: str, texts: list[str]) -> None:
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        raise InvalidRequestError(f"{name} holds a lone surrogate, so it is not valid Unicode") from None

@@ -1,0 +1,113 @@
+"""The one frozen config of a service. Names follow vLLM's."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+
+from outrider.errors import ConfigError, describe_invalid
+
+ModelName = Annotated[
+    str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name), Field(min_length=1)
+]
+Device = Literal["auto", "cpu"]
+
+_ADAPTIVE_BOUND, _FIXED_BOUND = 31, 5
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class SpeculativeConfig(_Frozen):
+    method: Literal["none", "ngram", "suffix", "draft_model"] | None = None
+    model: ModelName | None = None
+    revision: str | None = None
+    num_speculative_tokens: int | None = Field(default=None, ge=0, le=63)
+    prompt_lookup_min: int = Field(default=1, ge=1, le=64)
+    prompt_lookup_max: int = Field(default=16, ge=1, le=64)
+    acceptance: Literal["match", "ratio"] = "match"
+    adaptive: bool = True
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.method == "draft_model" and not self.model:
+            raise ValueError(f"the method {self.method} needs a model")
+        if self.method in ("none", "ngram", "suffix") and self.model:
+            raise ValueError(f"the method {self.method} takes no model")
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+        return self
+
+    @property
+    def max_draft_size(self) -> int:
+        if self.method == "none":
+            return 0
+        default = _ADAPTIVE_BOUND if self.adaptive else _FIXED_BOUND
+        return default if self.num_speculative_tokens is None else self.num_speculative_tokens
+
+
+class Config(_Frozen):
+    model: ModelName
+    """A hub name or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    speculative_config: Annotated[SpeculativeConfig, BeforeValidator(lambda value: value or {})] = SpeculativeConfig()
+    """How to draft. By default, lookup alone."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """With float32, activations and the cache are never rounded to 16 bits."""
+    quantization: Literal["int8"] | None = None
+    """Quantize the target as it loads."""
+    max_model_len: int | None = Field(default=None, ge=2)
+    """The most tokens in a prompt and its reply. By default, the model's own limit."""
+    max_num_seqs: PositiveInt = 256
+    """The most requests that run at once on a scorer."""
+    max_num_batched_tokens: int = Field(default=256, ge=2, le=65536)
+    """The most rows in a step."""
+    kv_cache_memory_bytes: PositiveInt | None = None
+    """The most memory for the target's cache. By default, half of what is free."""
+    num_threads: PositiveInt | None = None
+    """CPU threads for each model. By default, one for each core."""
+    served_model_name: str | None = None
+    """The model's name in the HTTP API."""
+    chat_template: str | None = None
+    """A Jinja template, or the path of one, in place of the model's."""
+    hf_overrides: dict[str, Any] = {}
+    """Values that replace those in the model's config.json."""
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"] = "raw_logprobs"
+    """Whether logprobs come before or after penalties, masks, temperature and truncation."""
+    device: Device = "auto"
+    """The device family."""
+    placement: Literal["split", "fused", "local"] = "split"
+    """An actor for each role, one actor for all, or this process and no Ray."""
+    address: str | None = None
+    """A Ray cluster to join. By default, a private Ray is started if none is connected."""
+    name: str | None = Field(default=None, pattern=r"^[\w.-]{1,128}$")
+    """Leave the service running on the cluster under this name."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.placement == "local" and (self.name or self.address):
+            raise ValueError("the local placement uses no Ray, so it takes no name or address")
+        return self
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        try:
+            return cls(**options)
+        except ValidationError as error:
+            raise ConfigError(describe_invalid(error)) from None
+
+    @classmethod
+    def from_yaml(cls, path: str | Path, **overrides: Any) -> Self:
+        """Overrides replace the file's values, and those of `speculative_config` do so key by key."""
+        try:
+            options = yaml.safe_load(Path(path).read_bytes()) or {}
+        except (OSError, yaml.YAMLError) as error:
+            raise ConfigError(f"cannot read the config {path}: {error}") from None
+        if not isinstance(options, dict) or not all(isinstance(key, str) for key in options):
+            raise ConfigError(f"the config {path} must map option names to values")
+        if isinstance(options.get("speculative_config"), dict) and "speculative_config" in overrides:
+            overrides["speculative_config"] = options["speculative_config"] | overrides["speculative_config"]
+        return cls.of(**options | overrides)

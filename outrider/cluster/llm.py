@@ -1,0 +1,31 @@
+"""The two ways to get a handle: start a service, or connect to a running one."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from outrider.cluster.client.handle import Handle
+from outrider.cluster.config import Config
+from outrider.cluster.service.local import LocalConnection
+from outrider.cluster.service.plan import make_plan
+
+
+class LLM(Handle):
+    """Starts a service for `model`: a hub name, a folder, or a whole `Config`. Options are `Config`'s fields."""
+
+    def __init__(self, model: str | Path | Config, **options: Any) -> None:
+        given = model.model_dump(exclude_unset=True) if isinstance(model, Config) else {"model": model}
+        plan = make_plan(Config.of(**given | options))
+        if plan.config.placement == "local":
+            super().__init__(functools.partial(LocalConnection, plan))
+        else:
+            from outrider.cluster.service import remote
+
+            super().__init__(functools.partial(remote.launch, plan))
+
+
+def connect(name: str, address: str | None = "auto") -> Handle:
+    """A handle to the service with this name on a Ray cluster. Closing it leaves the service running."""
+    from outrider.cluster.service import remote
+
+    return Handle(functools.partial(remote.attach, name, address))

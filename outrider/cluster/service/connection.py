@@ -1,0 +1,45 @@
+"""What a client needs of a service, wherever that runs."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import msgspec
+
+from outrider.errors import Failure
+from outrider.sched import messages as m
+from outrider.sched.model_card import ModelCard
+
+
+class ServiceInfo(msgspec.Struct, frozen=True):
+    card: ModelCard
+    model_name: str
+    fingerprint: str  # of the model and the options that decide its replies
+    max_draft_size: int
+    accepts_by_ratio: bool
+    config: dict[str, Any]
+
+
+class Listener(Protocol):
+    """Called on the connection's own thread, so it must not wait."""
+
+    def on_events(self, events: list[m.Event]) -> None: ...
+
+    def on_failure(self, failure: Failure) -> None:
+        """Nothing that was sent so far will be answered."""
+
+    def is_waiting(self) -> bool: ...
+
+
+class Connection(Protocol):
+    info: ServiceInfo
+
+    def send(self, message: m.Message) -> None:
+        """To the scheduler, in order and without waiting. Safe from any thread, and from a finalizer."""
+
+    def close(self) -> None: ...
+
+    def reconnector(self) -> "Connect":
+        """A picklable way for another process to connect to the same service."""
+
+
+Connect = Callable[[Listener], Connection]

@@ -1,0 +1,52 @@
+"""Events that wait for their client to fetch them."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from outrider.sched.messages import Event
+
+POLL_SECONDS = 2.0
+LEASE_SECONDS = 15.0  # a client that is silent for longer is taken for dead
+
+
+@dataclass
+class Mailbox:
+    """Events stay until a later fetch shows that they arrived, so a retried fetch loses none."""
+
+    last_heard: float = field(default_factory=time.monotonic)
+    _events: list[Event] = field(default_factory=list)
+    _num_dropped: int = 0
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def put(self, events: list[Event]) -> None:
+        self._events += events
+        self._changed.set()
+
+    async def fetch(self, num_received: int) -> list[Event]:
+        self.last_heard = time.monotonic()
+        del self._events[: max(0, num_received - self._num_dropped)]
+        self._num_dropped = max(self._num_dropped, num_received)
+        if not self._events:
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._changed.wait()
+        return self._events
+
+
+class Sequencer:
+    """Restores one sender's order, since an async actor may run calls in any, and drops repeats."""
+
+    def __init__(self) -> None:
+        self._next = 0
+        self._early: dict[int, list[bytes]] = {}
+
+    def accept(self, number: int, batch: list[bytes]) -> Iterator[bytes]:
+        if number >= self._next:
+            self._early[number] = batch
+        while self._next in self._early:
+            self._next += 1
+            yield from self._early.pop(self._next - 1)

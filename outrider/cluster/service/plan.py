@@ -1,0 +1,97 @@
+"""Resolves a config into the roles to start, giving each only its own part."""
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+
+from outrider.actors.host import RoleSpec
+from outrider.actors.specs import ScorerSpec
+from outrider.cluster.config import Config
+from outrider.cluster.service.connection import ServiceInfo
+from outrider.drafters.methods import DrafterSpec
+from outrider.errors import ConfigError
+from outrider.models.checkpoint import Checkpoint, ModelSpec
+from outrider.sched import messages as m
+from outrider.sched.lane import SchedulerSpec
+
+
+class Plan(msgspec.Struct, frozen=True):
+    config: Config
+    roles: list[RoleSpec]
+    target: ModelSpec
+
+    def info(self, serving: m.Serving) -> ServiceInfo:
+        config, speculation = self.config, self.config.speculative_config
+        decides_replies = (
+            self.target.checkpoint,
+            config.dtype,
+            config.hf_overrides,
+            config.logprobs_mode,
+            serving.card,
+        )
+        digest = hashlib.sha256(msgspec.json.encode((*decides_replies, config.quantization), order="sorted"))
+        return ServiceInfo(
+            card=serving.card,
+            model_name=config.served_model_name or config.model,
+            fingerprint=digest.hexdigest()[:16],
+            max_draft_size=speculation.max_draft_size,
+            accepts_by_ratio=speculation.acceptance == "ratio",
+            config=config.model_dump(mode="json", exclude={"address"}),
+        )
+
+
+def make_plan(config: Config) -> Plan:
+    speculation = config.speculative_config
+    device = "cpu" if config.device == "auto" else config.device
+    target = ModelSpec(
+        Checkpoint.resolve(config.model, config.revision),
+        device=device,
+        dtype=config.dtype,
+        quantization=config.quantization,
+        max_model_len=config.max_model_len,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        kv_cache_memory_bytes=config.kv_cache_memory_bytes,
+        num_threads=config.num_threads,
+        hf_overrides=config.hf_overrides,
+        chat_template=_read_template(config.chat_template),
+    )
+    needs_costs = speculation.adaptive and speculation.max_draft_size > 0
+    workers = [
+        RoleSpec("scorer/0", ScorerSpec(target, config.logprobs_mode, needs_costs), device),
+        RoleSpec(m.SAMPLER, None),
+    ]
+    if speculation.max_draft_size:
+        workers.append(RoleSpec("proposer/0", _drafter_spec(config, device), device))
+    scheduler = SchedulerSpec(
+        workers=[role.address for role in workers],
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        num_speculative_tokens=speculation.max_draft_size,
+        adaptive=speculation.adaptive,
+    )
+    return Plan(config, [RoleSpec(m.SCHEDULER, scheduler), *workers], target)
+
+
+def _drafter_spec(config: Config, device: str) -> DrafterSpec:
+    speculation, model = config.speculative_config, None
+    if speculation.model:
+        model = ModelSpec(
+            Checkpoint.resolve(speculation.model, speculation.revision),
+            device=device,
+            quantization="int8",  # a drafter cannot change a reply
+            max_model_len=config.max_model_len,
+            max_num_seqs=config.max_num_seqs,
+            num_threads=config.num_threads,
+        )
+    return DrafterSpec(speculation.method, model, speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+
+
+def _read_template(template: str | None) -> str | None:
+    if template is None or "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"chat_template is neither a Jinja template nor a readable file: {error}") from None

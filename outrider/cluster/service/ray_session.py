@@ -1,0 +1,106 @@
+"""This process's link to Ray: the caller's own, one to a cluster, or a private Ray on loopback."""
+
+import atexit
+import logging
+import os
+import secrets
+import site
+import tempfile
+import threading
+from pathlib import Path
+from unittest import mock
+
+import ray
+from huggingface_hub import constants as hub
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
+
+from outrider.errors import ConfigError
+
+_OBJECT_STORE_BYTES = 512 << 20
+
+
+class _Session:
+    """Counts its users. A link that we opened is closed with the last one, and the caller's is left alone."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._num_users = 0
+        self._is_ours = False
+        self._address: str | None = None
+        self._private_home: tempfile.TemporaryDirectory[str] | None = None
+
+    @property
+    def is_private(self) -> bool:
+        return self._private_home is not None
+
+    def acquire(self, address: str | None) -> None:
+        with self._lock:
+            if not ray.is_initialized():
+                self._open(address or os.environ.get("RAY_ADDRESS"))
+            elif self._is_ours and address and (self.is_private or address not in ("auto", self._address)):
+                raise ConfigError(f"cannot join {address}: this process has open handles on another Ray")
+            self._num_users += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._num_users -= 1
+            if self._num_users == 0:
+                self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._is_ours:
+                self._is_ours = False
+                ray.shutdown(wait_for_processes=True)
+            if self._private_home:
+                self._private_home.cleanup()
+                self._private_home = None
+
+    def _open(self, address: str | None) -> None:
+        AuthenticationTokenLoader.instance().reset_cache()  # it may hold the token of an earlier private Ray
+        self._is_ours, self._address = True, address
+        try:
+            if address and address != "local":
+                ray.init(address, logging_level=logging.WARNING)
+            else:
+                self._start_private()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, ConnectionError | ray.exceptions.AuthenticationError):
+                raise ConfigError(f"cannot join the Ray cluster at {address!r}: {error}") from None
+            raise
+
+    def _start_private(self) -> None:
+        self._private_home = tempfile.TemporaryDirectory(prefix="outrider", ignore_cleanup_errors=True)
+        home = Path(self._private_home.name)
+        environment = private_environment(home)
+        # Ray reads this switch when it is imported, and otherwise replaces 127.0.0.1 by an outside address.
+        with mock.patch.dict(os.environ, environment), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+            ray.init(
+                "local",
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.WARNING,
+                _temp_dir=str(home),
+            )
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """For Ray processes that address nothing outside this machine and write nothing into the user's home."""
+    # Without this file, Ray's head asks the cloud metadata addresses which provider it is on.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / "auth_token").write_text(secrets.token_hex(32))
+    return {
+        "RAY_AUTH_TOKEN_PATH": str(home / "auth_token"),
+        "HOME": str(home),
+        "HF_HOME": hub.HF_HOME,
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+
+session = _Session()
+atexit.register(session.close)

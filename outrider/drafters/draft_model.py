@@ -1,0 +1,147 @@
+"""A smaller model with the target's tokenizer."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from outrider.drafters.base import Drafter, DraftStream, Guess, Path
+from outrider.drafters.from_logits import guesses_from_logits
+from outrider.drafters.methods import DrafterSpec, LoadModel
+from outrider.errors import ConfigError
+from outrider.models.batch import Span
+from outrider.sched.blocks import BlockPool
+from outrider.sched.costs import PassCosts
+from outrider.sched.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from outrider.models.runner import ModelRunner
+
+_UNLIKELY = -1e4  # the logit of a token that only the target has
+
+
+@dataclass
+class _Cached:
+    """A request's slots: committed tokens, then the guesses of its last step."""
+
+    blocks: list[int] = field(default_factory=list)
+    num_committed: int = 0
+    slot_of_path: dict[Path, int] = field(default_factory=dict)
+    parent_slots: list[int] = field(default_factory=list)
+
+    @property
+    def num_slots(self) -> int:
+        return self.num_committed + len(self.parent_slots)
+
+
+class DraftModel(Drafter):
+    name = "draft_model"
+
+    def __init__(self, runner: "ModelRunner") -> None:
+        self.costs = PassCosts(runner.measure_passes(), runner.max_rows)
+        self._runner = runner
+        self._pool = BlockPool(runner.num_blocks, runner.capabilities.block_size)
+        self._cached: dict[int, _Cached] = {}
+
+    def pair_with(self, vocabulary: Vocabulary) -> None:
+        """Padding and control tokens may differ. Ordinary tokens must mean the same."""
+        card = self._runner.card
+        own = Vocabulary.from_tokenizer(Tokenizer.from_str(card.tokenizer_json), card.vocab_size)
+        special_ids = own.special_ids | vocabulary.special_ids
+        for token, (ours, theirs) in enumerate(zip(own.pieces, vocabulary.pieces, strict=False)):
+            if ours and theirs and ours != theirs and token not in special_ids:
+                raise ConfigError(
+                    f"the draft model has another vocabulary than the target: token {token} is "
+                    f"{own.text_of(token)!r} for one and {vocabulary.text_of(token)!r} for the other"
+                )
+        self._target_vocab_size = len(vocabulary.pieces)
+
+    def num_unread(self, stream: DraftStream) -> int | None:
+        if len(stream.tokens) > self._runner.card.max_model_len:
+            return None
+        cached = self._cached.get(stream.key) or _Cached()
+        return len(stream.tokens) - cached.num_committed - len(self._accepted_slots(stream, cached))
+
+    def forget(self, stream: DraftStream) -> None:
+        self._pool.resize(self._cached.pop(stream.key, _Cached()).blocks, 0)
+
+    def guess(self, places: Sequence[tuple[DraftStream, Path]]) -> list[list[Guess]]:
+        guesses: dict[tuple[int, Path], list[Guess]] = {}
+        paths_of_stream: dict[DraftStream, list[Path]] = {}
+        for stream, path in places:
+            paths_of_stream.setdefault(stream, []).append(path)
+        batch: list[tuple[DraftStream, list[Path], Span]] = []
+        num_rows = 0
+        for stream, paths in paths_of_stream.items():
+            for answered, span in self._spans(stream, paths):
+                if num_rows + len(span.tokens) > self._runner.max_rows:
+                    guesses |= self._run(batch)
+                    batch, num_rows = [], 0
+                batch.append((stream, answered, span))
+                num_rows += len(span.tokens)
+        guesses |= self._run(batch)
+        return [guesses.get((stream.key, path), []) for stream, path in places]
+
+    def _spans(self, stream: DraftStream, paths: list[Path]) -> list[tuple[list[Path], Span]]:
+        """The rows that answer as many of `paths` as fit, in spans no longer than a pass."""
+        cached = self._cached.setdefault(stream.key, _Cached())
+        tokens: list[int] = []
+        answered: list[Path] = []
+        if paths[0] == ():
+            self._keep_accepted(stream, cached)
+            if len(stream.tokens) > self._pool.room(cached.blocks):
+                return []
+            tokens, answered = stream.tokens[cached.num_committed :], [()]
+            cached.num_committed = len(stream.tokens)
+            cached.slot_of_path[()] = cached.num_committed - 1
+        first_slot = cached.num_slots - len(tokens)
+        max_slots = min(self._pool.room(cached.blocks), cached.num_committed + self._runner.max_rows // 2)
+        max_depth = self._runner.card.max_model_len - cached.num_committed
+        for path in filter(None, paths):
+            if path[:-1] in cached.slot_of_path and len(path) <= max_depth and cached.num_slots < max_slots:
+                cached.slot_of_path[path] = cached.num_slots
+                cached.parent_slots.append(cached.slot_of_path[path[:-1]])
+                tokens.append(path[-1])
+                answered.append(path)
+        self._pool.resize(cached.blocks, cached.num_slots)
+        tokens = [token if token < self._runner.card.vocab_size else 0 for token in tokens]
+        # Cut from the end, so that the last span has all the rows that need logits.
+        cuts = sorted({0, *range(len(tokens), 0, -self._runner.max_rows)})
+        spans = [([], Span(tokens[a:b], first_slot + a, cached.blocks, ())) for a, b in itertools.pairwise(cuts[:-1])]
+        if not tokens:
+            return spans
+        last = tokens[cuts[-2] :]
+        wanted = range(len(last) - len(answered), len(last))
+        return [*spans, (answered, Span(last, first_slot + cuts[-2], cached.blocks, wanted, cached.parent_slots))]
+
+    def _accepted_slots(self, stream: DraftStream, cached: _Cached) -> list[int]:
+        """Those of last step's guesses that were committed, but for the last token, whose logits are needed."""
+        new_tokens = stream.tokens[cached.num_committed : min(len(stream.tokens) - 1, cached.num_slots)]
+        slots = (cached.slot_of_path.get(tuple(new_tokens[:end])) for end in range(1, len(new_tokens) + 1))
+        return list(itertools.takewhile(lambda slot: slot is not None, slots))  # type: ignore[arg-type]
+
+    def _keep_accepted(self, stream: DraftStream, cached: _Cached) -> None:
+        slots = self._accepted_slots(stream, cached)
+        self._runner.cache.move(self._pool.compaction(cached.blocks, cached.num_committed, slots))
+        cached.num_committed = min(cached.num_committed + len(slots), len(stream.tokens) - 1)
+        cached.slot_of_path, cached.parent_slots = {}, []
+
+    def _run(self, batch: list[tuple[DraftStream, list[Path], Span]]) -> dict[tuple[int, Path], list[Guess]]:
+        if not batch:
+            return {}
+        logits = self._runner.forward([span for _, _, span in batch])[:, : self._target_vocab_size]
+        if missing := self._target_vocab_size - logits.shape[1]:
+            logits = np.pad(logits, ((0, 0), (0, missing)), constant_values=_UNLIKELY)
+        places = [(stream, path) for stream, paths, _ in batch for path in paths]
+        return {
+            (stream.key, path): guesses_from_logits(stream, path, row)
+            for (stream, path), row in zip(places, logits, strict=True)
+        }
+
+
+def create(spec: DrafterSpec, load_model: LoadModel) -> Drafter:
+    assert spec.model
+    return DraftModel(load_model(spec.model))

@@ -1,0 +1,184 @@
+"""Grows every request's draft at once, spending rows and drafter time where they are likeliest to pay."""
+
+import heapq
+import itertools
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from outrider.drafters.base import Drafter, DraftStream
+from outrider.drafters.calibration import Calibration
+from outrider.drafters.tree import Node, Tree
+from outrider.sched.draft import Draft
+from outrider.sched.messages import DraftCall
+
+_MIN_CHANCE = 0.02
+_NUM_RECENT = 12
+_HOPEFUL = (0.8, 0.1)  # the odds of a model's first and second guess, until it has a record
+_READING_STEPS = 24  # a backlog of unread tokens is paid for over this many steps
+_MAX_READ_PER_STEP = 2048  # tokens; more requests are taken on in later steps
+_PROBE_SHARE = 0.005  # of the time, for trying a model that seems not to pay
+
+
+class Grower:
+    """Mixes any number of instant drafters with at most one costly one, the model."""
+
+    def __init__(self, drafters: Sequence[Drafter]) -> None:
+        self._drafters = drafters
+        self._instant = [(index, drafter) for index, drafter in enumerate(drafters) if not drafter.costs]
+        self._model_index = next((index for index, drafter in enumerate(drafters) if drafter.costs), None)
+        self._calibration = Calibration(len(drafters))
+        self._trees: dict[int, Tree] = {}
+        # The odds of the model's best two guesses at recent places, by request and over all of them.
+        self._recent: dict[int, deque[tuple[float, ...]]] = {}
+        self._recent_overall: deque[tuple[float, ...]] = deque([_HOPEFUL], _NUM_RECENT)
+        self._last_modelled = time.monotonic()
+
+    def grow(self, call: DraftCall, streams: dict[DraftStream, int]) -> dict[int, Draft]:
+        """`streams` has the greatest depth of each draft."""
+        trees = []
+        for stream, max_depth in streams.items():
+            if stream.key in self._trees:
+                self._trees[stream.key].learn()
+            self._trees[stream.key] = Tree(stream, min(max_depth, call.max_size), self._calibration)
+            trees.append(self._trees[stream.key])
+        unread = self._readable(trees)
+        drawn: list[tuple[Tree, Node]] = []
+        while True:
+            bar = self._select(call, trees, drawn, unread)
+            places, num_rows = self._worth_modelling(call, unread, bar)
+            if not places:
+                return {tree.stream.key: tree.draft() for tree in trees if tree.chosen}
+            drawn += self._ask_model(places, num_rows)
+
+    def forget(self, stream: DraftStream) -> None:
+        if tree := self._trees.pop(stream.key, None):
+            tree.learn()
+        self._recent.pop(stream.key, None)
+        for drafter in self._drafters:
+            drafter.forget(stream)
+
+    def _readable(self, trees: list[Tree]) -> dict[Tree, int]:
+        """The trees that the model can serve in this step, with the tokens that it must read for each."""
+        unread: dict[Tree, int] = {}
+        if self._model_index is not None:
+            for tree in trees:
+                if (count := self._drafters[self._model_index].num_unread(tree.stream)) is not None:
+                    unread[tree] = count
+        ordered = sorted(unread, key=unread.__getitem__)
+        before = itertools.accumulate((unread[tree] for tree in ordered), initial=0)
+        return {tree: unread[tree] for tree, total in zip(ordered, before, strict=False) if total < _MAX_READ_PER_STEP}
+
+    def _select(
+        self, call: DraftCall, trees: list[Tree], drawn: list[tuple[Tree, Node]], modelled: dict[Tree, int]
+    ) -> float:
+        """Chooses the likeliest guesses that are worth their rows. Returns the chance that a new one must beat."""
+        prices, order = call.prices.rows, itertools.count()
+        floor = _MIN_CHANCE if call.prices.second else -1.0
+        candidates: list[tuple[float, int, Tree, Node]] = []
+
+        def offer_children(tree: Tree, node: Node) -> None:
+            if not node.looked_up and tree.can_extend(node):
+                self._look_up(tree, node)
+            children = node.children.values()
+            if children and (tree.stream.sampling.by_ratio or not call.trees):
+                children = [max(children, key=lambda child: child.odds)]  # type: ignore[assignment]
+            for child in children:
+                child.chance = node.chance * child.odds
+                if child.chance > floor:
+                    heapq.heappush(candidates, (-child.chance, next(order), tree, child))
+
+        for tree in trees:
+            tree.chosen = []
+            if not (tree.stream.sampling.by_ratio and tree in modelled):
+                offer_children(tree, tree.root)
+        # Dropping a drawn guess after seeing it would bias the ratio rule, so these keep their rows.
+        for tree, node in drawn[: len(prices)]:
+            tree.chosen.append(node)
+        num_chosen, last_chance = min(len(drawn), len(prices)), 1.0
+        while candidates and num_chosen < len(prices) and -candidates[0][0] >= prices[num_chosen]:
+            _, _, tree, node = heapq.heappop(candidates)
+            if len(tree.chosen) < call.max_size:
+                tree.chosen.append(node)
+                num_chosen, last_chance = num_chosen + 1, node.chance
+                offer_children(tree, node)
+        return max(floor, min(prices[num_chosen], last_chance) if num_chosen < len(prices) else last_chance)
+
+    def _look_up(self, tree: Tree, node: Node) -> None:
+        node.looked_up = True
+        place, matcher = [(tree.stream, node.path)], tree.stream.matcher
+        guesses = {index: drafter.guess(place)[0] for index, drafter in self._instant}
+        if matcher:
+            guesses = {
+                index: [guess for guess in found if matcher.is_legal((*node.path, guess.token))]
+                for index, found in guesses.items()
+            }
+        tree.add(node, guesses)
+
+    def _worth_modelling(
+        self, call: DraftCall, unread: dict[Tree, int], bar: float
+    ) -> tuple[list[tuple[Tree, Node]], int]:
+        """The places for one more pass of the model, if what it may find is worth its time, and the pass's rows."""
+        if not unread:
+            return [], 0
+        costs = self._drafters[self._model_index or 0].costs
+        assert costs
+        row_price = call.prices.second * (costs.seconds(16) - costs.seconds(1)) / 15
+        is_probe = time.monotonic() - self._last_modelled > costs.seconds(min(unread.values())) / _PROBE_SHARE
+        places: list[tuple[Tree, Node]] = []
+        num_rows, total_gain = 0, 0.0
+        for tree, num_unread in unread.items():
+            nodes, gain = self._promising(call, tree, bar, row_price)
+            backlog = 0 if tree.root.modelled else max(0, num_unread - 1)
+            gain -= row_price * (len(nodes) + min(backlog, 2 + backlog / _READING_STEPS))
+            if is_probe and not tree.root.modelled:
+                return [(tree, tree.root)], num_unread
+            if nodes and (gain > 0 or not call.prices.second):
+                places += [(tree, node) for node in nodes]
+                num_rows, total_gain = num_rows + len(nodes) + backlog, total_gain + gain
+        return (places, num_rows) if total_gain >= call.prices.second * costs.seconds(1) - row_price else ([], 0)
+
+    def _promising(self, call: DraftCall, tree: Tree, bar: float, row_price: float) -> tuple[list[Node], float]:
+        """The nodes to model, ancestors included, and the tokens that their children may be expected to add."""
+        open_nodes = [node for node in (tree.root, *tree.chosen) if not node.modelled and tree.can_extend(node)]
+        if not call.prices.second:
+            return open_nodes, 0.0
+        if len(tree.chosen) == call.max_size:
+            bar = max(bar, tree.chosen[-1].chance)
+        recent = self._recent.get(tree.stream.key) or self._recent_overall
+        odds = sorted(itertools.chain.from_iterable(recent), reverse=True)
+        wanted: set[Node] = set()
+        total_gain = 0.0
+        for node in open_nodes:
+            unclaimed = node.chance * (1 - sum(child.odds for child in node.children.values()))
+            gains = itertools.takewhile(lambda gain: gain > 0, (unclaimed * value - bar for value in odds))
+            gain = sum(gains) / len(recent)
+            if gain > row_price:
+                total_gain += gain
+                ancestor: Node | None = node
+                while ancestor and ancestor not in wanted:
+                    wanted.add(ancestor)
+                    ancestor = ancestor.parent
+        return [node for node in open_nodes if node in wanted], total_gain
+
+    def _ask_model(self, places: list[tuple[Tree, Node]], num_rows: int) -> list[tuple[Tree, Node]]:
+        """Returns the guesses that were drawn for the ratio rule."""
+        assert self._model_index is not None
+        model, started = self._drafters[self._model_index], time.monotonic()
+        answers = model.guess([(tree.stream, node.path) for tree, node in places])
+        self._last_modelled = time.monotonic()
+        if model.costs and num_rows <= 2 * len(places):
+            model.costs.observe(num_rows, self._last_modelled - started)
+        drawn = []
+        for (tree, node), guesses in zip(places, answers, strict=True):
+            node.modelled = True
+            tree.add(node, {self._model_index: guesses})
+            children = [node.children[guess.token] for guess in guesses]
+            if children:
+                recent = self._recent.setdefault(tree.stream.key, self._recent_overall.copy())
+                recent.append(tuple(child.odds for child in children[:2]))
+                self._recent_overall.append(recent[-1])
+            if children and children[0].support:
+                children[0].chance = node.chance * children[0].odds
+                drawn.append((tree, children[0]))
+        return drawn

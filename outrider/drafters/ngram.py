@@ -1,0 +1,53 @@
+"""Prompt lookup: guess what followed the last time that the request's own text ended as it does now."""
+
+from collections.abc import Sequence
+
+from outrider.drafters.base import Drafter, DraftStream, Guess, Path
+from outrider.drafters.methods import DrafterSpec, LoadModel
+
+_MAX_HISTORY = 32768  # tokens searched, which bounds the time of a guess
+
+
+def as_text(tokens: Sequence[int]) -> str:
+    """A character for each token, so that the string methods do the searching."""
+    return "".join(map(chr, tokens))
+
+
+def confidence_of_match(length: int) -> float:
+    return length / (length + 2.5)
+
+
+class NgramDrafter(Drafter):
+    name = "ngram"
+
+    def __init__(self, min_length: int, max_length: int) -> None:
+        self._min_length = min_length
+        self._max_length = max_length
+        self._texts: dict[int, str] = {}
+
+    def guess(self, places: Sequence[tuple[DraftStream, Path]]) -> list[list[Guess]]:
+        return [self._guess(self._text(stream) + as_text(path)) for stream, path in places]
+
+    def forget(self, stream: DraftStream) -> None:
+        self._texts.pop(stream.key, None)
+
+    def _text(self, stream: DraftStream) -> str:
+        text = self._texts.get(stream.key, "")
+        if len(text) < len(stream.tokens):
+            text = self._texts[stream.key] = text + as_text(stream.tokens[len(text) :])
+        return text[-_MAX_HISTORY:]
+
+    def _guess(self, text: str) -> list[Guess]:
+        """The latest of the longest matches. Each search goes on backwards from the last, for a longer one."""
+        guesses, length, limit = [], self._min_length - 1, len(text) - 1
+        while length < self._max_length and (start := text.rfind(text[-length - 1 :], 0, limit)) >= 0:
+            limit = start + length + 1
+            length += 1
+            while length < min(self._max_length, limit) and text[limit - length - 1] == text[-length - 1]:
+                length += 1
+            guesses = [Guess(ord(text[limit]), confidence_of_match(length))]
+        return guesses
+
+
+def create(spec: DrafterSpec, _load_model: LoadModel) -> Drafter:
+    return NgramDrafter(spec.prompt_lookup_min, spec.prompt_lookup_max)

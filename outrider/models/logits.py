@@ -1,0 +1,89 @@
+"""Turns one row of logits into the scores that its token is chosen by. Target and drafters share it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from outrider.errors import ServiceError
+from outrider.models.noise import leaders
+from outrider.models.stream import Stream
+from outrider.sched.messages import Sampling
+
+_NEGLIGIBLE = 40.0  # a token this far below the best has under 1e-17 of the mass
+
+
+@dataclass(slots=True)
+class Row:
+    """The place after a stream's committed tokens and the guesses in `path`."""
+
+    stream: Stream
+    path: tuple[int, ...]
+    mask: np.ndarray | None = None  # int32 words, a set bit for a legal token
+
+    @property
+    def output_position(self) -> int:
+        return self.stream.num_output_tokens + len(self.path)
+
+    def scores(self, logits: np.ndarray) -> np.ndarray:
+        """Log-probabilities up to a constant, with minus infinity for a token that cannot be chosen."""
+        sampling = self.stream.sampling
+        scores = logits.copy()
+        if sampling.logit_bias:
+            scores[list(sampling.logit_bias)] += np.fromiter(sampling.logit_bias.values(), np.float32)
+        self._penalize(scores)
+        if self.mask is not None:
+            legal = np.unpackbits(self.mask.view(np.uint8), count=len(scores), bitorder="little")
+            scores = np.where(legal.view(np.bool_), scores, np.float32(-np.inf))
+        if self.output_position < sampling.min_tokens:
+            _hold_back(scores, list(sampling.end_tokens))
+        best = scores.max()
+        if not np.isfinite(best):
+            raise ServiceError(f"the model's logits for output token {self.output_position} are not finite")
+        if sampling.temperature:
+            scores -= best
+            scores /= np.float32(sampling.temperature)
+            _truncate(scores, sampling)
+        return scores
+
+    def leaders(self, scores: np.ndarray, count: int) -> tuple[list[int], list[float]]:
+        """The best tokens under this row's noise. The first is the choice that plain decoding makes."""
+        sampling = self.stream.sampling
+        return leaders(scores, count, sampling.noise_key if sampling.temperature else None, self.output_position)
+
+    def _penalize(self, scores: np.ndarray) -> None:
+        sampling = self.stream.sampling
+        if sampling.repetition_penalty == 1 and not sampling.frequency_penalty and not sampling.presence_penalty:
+            return
+        said, counts = self.stream.output_counts(self.path)
+        if sampling.repetition_penalty != 1:
+            seen, penalty = np.concatenate([self.stream.prompt_ids(), said]), np.float32(sampling.repetition_penalty)
+            scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        scores[said] -= np.float32(sampling.frequency_penalty) * counts + np.float32(sampling.presence_penalty)
+
+
+def _hold_back(scores: np.ndarray, tokens: list[int]) -> None:
+    """Unless a grammar leaves nothing else."""
+    before = scores[tokens]
+    scores[tokens] = -np.inf
+    if scores.max() == -np.inf:
+        scores[tokens] = before
+
+
+def _truncate(scores: np.ndarray, sampling: Sampling) -> None:
+    """Min-p, then top-k, then top-p, as in vLLM. The best score is 0, and ties with the last one kept stay too."""
+    has_top_k = 0 < sampling.top_k < len(scores)
+    floor = np.float32(np.log(sampling.min_p) if sampling.min_p else -np.inf)
+    if has_top_k or sampling.top_p < 1:
+        kept = np.sort(scores[scores >= max(floor, -_NEGLIGIBLE)])
+        if has_top_k and sampling.top_k < len(kept):
+            kept = kept[np.searchsorted(kept, kept[-sampling.top_k]) :]
+        mass_up_to = np.cumsum(np.exp(kept), dtype=np.float64)
+        num_dropped = np.searchsorted(mass_up_to, (1 - sampling.top_p) * mass_up_to[-1], side="right")
+        floor = kept[min(num_dropped, len(kept) - 1)]
+    if floor > -np.inf:
+        np.putmask(scores, scores < floor, -np.inf)
+
+
+def log_normalizer(scores: np.ndarray) -> np.float32:
+    best = scores.max()
+    return best + np.log(np.exp(scores - best).sum())

@@ -1,0 +1,206 @@
+"""The steps in flight on one scorer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+
+from outrider.sched.blocks import BlockPool
+from outrider.sched.budget import DraftBudget
+from outrider.sched.copies import Copies
+from outrider.sched.costs import PassCosts
+from outrider.sched.draft import Draft
+from outrider.sched.messages import (
+    DraftCall,
+    DraftItem,
+    Drafts,
+    Progress,
+    ScoreCall,
+    ScoreItem,
+    ScorerReady,
+    Send,
+    Verdicts,
+)
+from outrider.sched.planning import Grant, Planner, Queue
+from outrider.sched.request import Request
+from outrider.sched.stats import Stats
+
+
+class SchedulerSpec(msgspec.Struct, frozen=True):
+    workers: list[str]  # the addresses that must be ready before serving starts
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 256
+    max_queued: int = 16384
+    num_speculative_tokens: int = 0
+    adaptive: bool = True
+    steps_in_flight: int = 1  # for each scorer; more than one pays only if the roles do not share hardware
+    draft_deadline: float = 10.0  # seconds
+
+
+@dataclass
+class ProposerLink:
+    address: str
+    drafters: list[str]
+    copies: Copies = field(default_factory=lambda: Copies(with_grammar=True))
+    is_late: bool = False  # it is asked for nothing more until it answers
+
+
+@dataclass
+class Context:
+    """What the lanes share with their scheduler."""
+
+    spec: SchedulerSpec
+    send: Send
+    clock: Callable[[], float]
+    step_ids: Iterator[int]
+    waiting: Queue = field(default_factory=Queue)
+    stats: Stats = field(default_factory=Stats)
+
+
+@dataclass
+class _Drafting:
+    requests: list[Request]
+    proposer: ProposerLink
+    started: float
+
+
+@dataclass
+class _Scoring:
+    grants: dict[int, Grant]
+    started: float
+    drafters: list[str]
+    draft_seconds: float | None  # None if no draft was asked for
+
+
+class Lane:
+    def __init__(self, address: str, scorer: ScorerReady, context: Context) -> None:
+        spec = context.spec
+        self.address = address
+        self.copies = Copies(with_grammar=False)
+        pool = BlockPool(scorer.num_blocks, scorer.capabilities.block_size)
+        self.planner = Planner(pool, context.waiting, spec.max_num_batched_tokens, spec.max_num_seqs)
+        self._context = context
+        self._trees = scorer.capabilities.trees and spec.adaptive
+        self._budget = DraftBudget(PassCosts(scorer.pass_seconds, spec.max_num_batched_tokens), spec.adaptive)
+        self._drafting: dict[int, _Drafting] = {}
+        self._scoring: dict[int, _Scoring] = {}
+
+    def advance(self, proposer: ProposerLink | None) -> None:
+        """Starts steps while there is room for them."""
+        for step, drafting in list(self._drafting.items()):
+            if self._context.clock() > drafting.started + self._context.spec.draft_deadline:
+                drafting.proposer.is_late = True
+            if drafting.proposer.is_late:
+                self.on_drafts(Drafts(step, {}))
+        while len(self._drafting) + len(self._scoring) < self._context.spec.steps_in_flight:
+            requests = self._next_batch()
+            if not (proposer and not proposer.is_late and self._draft(requests, proposer)) and not self._score(
+                requests
+            ):
+                break
+
+    def on_drafts(self, message: Drafts) -> None:
+        if drafting := self._drafting.pop(message.step, None):
+            seconds = self._context.clock() - drafting.started
+            self._context.stats.seconds["drafting"] += seconds
+            for request in drafting.requests:
+                request.in_flight = False
+            requests = [request for request in drafting.requests if not request.finish_reason]
+            self._score(requests, message.drafts, drafting.proposer.drafters, seconds)
+
+    def on_verdicts(self, message: Verdicts) -> Iterator[tuple[Request, Progress]]:
+        step = self._scoring.pop(message.step, None)
+        if step is None:
+            return
+        self._learn(step, message)
+        stats = self._context.stats
+        for verdict in message.verdicts:
+            grant = step.grants[verdict.key]
+            request = grant.request
+            if request.finish_reason:  # cancelled meanwhile
+                continue
+            request.in_flight = False
+            was_reading = request.num_output_tokens == 0
+            progress = request.commit(verdict, len(grant.draft))
+            delivered = verdict.path[: len(progress.tokens)]
+            self.planner.settle(grant, delivered)
+            if verdict.failure and not request.finish_reason:
+                request.fail(verdict.failure)
+            stats.totals["generation_tokens"] += len(progress.tokens)
+            if was_reading and progress.tokens:
+                stats.totals["prompt_tokens"] += len(request.spec.prompt)
+            if grant.draft:
+                stats.count_draft(grant.draft, delivered, step.drafters)
+            yield request, progress
+
+    def _next_batch(self) -> list[Request]:
+        """With several steps in flight, each takes an even share of the running requests."""
+        share = -(-len(self.planner.running) // self._context.spec.steps_in_flight)
+        return self.planner.idle()[:share]
+
+    def _draft(self, requests: list[Request], proposer: ProposerLink) -> bool:
+        max_size = self._context.spec.num_speculative_tokens
+        decoding = [request for request in requests if request.max_draft_depth]
+        num_base_rows = sum(request.num_uncomputed for request in requests)
+        num_spare_rows = min(self.planner.max_rows - num_base_rows, max_size * len(decoding))
+        prices = self._budget.prices(num_base_rows, num_spare_rows)
+        if prices is None:
+            return False
+        for request in requests:
+            request.in_flight = True
+        step = next(self._context.step_ids)
+        self._drafting[step] = _Drafting(requests, proposer, self._context.clock())
+        items = [DraftItem(proposer.copies.update(request), request.max_draft_depth) for request in decoding]
+        self._context.send(proposer.address, DraftCall(step, items, max_size, self._trees, prices))
+        return True
+
+    def _score(
+        self,
+        requests: list[Request],
+        drafts: dict[int, Draft] | None = None,
+        drafters: list[str] | None = None,
+        draft_seconds: float | None = None,
+    ) -> bool:
+        num_running = len(self.planner.running)
+        grants = self.planner.plan(requests, drafts or {})
+        self._context.stats.totals["preemptions"] += num_running - len(self.planner.running)
+        if not grants:
+            return False
+        step = next(self._context.step_ids)
+        call = ScoreCall(step, self.planner.take_moves(), [self._item(grant) for grant in grants])
+        by_key = {grant.request.key: grant for grant in grants}
+        self._scoring[step] = _Scoring(by_key, self._context.clock(), drafters or [], draft_seconds)
+        self._context.send(self.address, call)
+        return True
+
+    def _item(self, grant: Grant) -> ScoreItem:
+        request, masks = grant.request, None
+        if request.grammar_state and grant.end_position == len(request.tokens):
+            started = self._context.clock()
+            masks = request.grammar_state.masks(grant.draft).tobytes()
+            self._context.stats.seconds["masks"] += self._context.clock() - started
+        return ScoreItem(
+            self.copies.update(request),
+            grant.first_position,
+            grant.end_position,
+            *self.copies.update_blocks(request),
+            grant.draft,
+            masks,
+            request.prompt_logprobs_from,
+        )
+
+    def _learn(self, step: _Scoring, message: Verdicts) -> None:
+        stats, timing = self._context.stats, message.timing
+        seconds, scorer_seconds = self._context.clock() - step.started, timing.pass_seconds + timing.logits_seconds
+        stats.totals["steps"] += 1
+        stats.seconds["pass"] += timing.pass_seconds
+        stats.seconds["logits"] += timing.logits_seconds
+        stats.seconds["messages"] += seconds - scorer_seconds
+        grants = step.grants.values()
+        if not timing.pass_seconds or any(grant.end_position - grant.first_position > 1 for grant in grants):
+            return  # rows of a prompt need no logits, so they cost less than the curve's rows
+        num_rows = sum(grant.num_rows for grant in grants)
+        self._budget.observe_pass(num_rows, timing.pass_seconds, seconds)
+        if step.draft_seconds is not None:
+            num_accepted = sum(len(verdict.path) for verdict in message.verdicts)
+            self._budget.observe_drafting(len(grants), num_rows, num_accepted, step.draft_seconds)

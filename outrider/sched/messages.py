@@ -1,0 +1,309 @@
+"""Everything that roles and clients say to each other. On the wire it is msgpack."""
+
+from typing import Any, Protocol
+
+import msgspec
+
+from outrider.errors import Failure
+from outrider.outputs import FinishReason
+from outrider.sched.draft import NO_DRAFT, Draft
+from outrider.sched.grammar.spec import GrammarSpec
+from outrider.sched.model_card import ModelCard
+
+# Addresses. Scorers and proposers are "scorer/0", "proposer/0" and so on.
+FRONT, SCHEDULER, SAMPLER = "front", "scheduler", "sampler"
+
+
+class _Part(msgspec.Struct, frozen=True, array_like=True):
+    pass
+
+
+class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+# Requests
+
+
+class Sampling(_Part):
+    """All that decides a request's next token, besides the model, the text so far and the grammar."""
+
+    temperature: float = 0.0
+    noise_key: int = 0  # 64 bits made from the seed and the sample index
+    by_ratio: bool = False  # the acceptance rule; otherwise it is the match rule
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    end_tokens: frozenset[int] = frozenset()  # those that end the reply, held back until `min_tokens`
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class RequestSpec(_Part):
+    """One sample, already validated by the client."""
+
+    id: int  # unique for its client
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop: list[str] = []
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    grammar: GrammarSpec | None = None
+    cache_salt: str | None = None
+    priority: int = 0  # lower goes first
+
+
+class Ranked(_Part):
+    token: int
+    logprob: float
+    rank: int
+
+
+# Clients and the scheduler
+
+
+class Submit(_Message):
+    requests: list[RequestSpec]
+
+
+class Cancel(_Message):
+    ids: list[int] | None  # None: all of the client's requests
+
+
+class StatusQuery(_Message):
+    id: int
+
+
+class Progress(_Message):
+    """What one step did for a request. Its last progress has a `finish_reason`."""
+
+    id: int
+    tokens: list[int] = []
+    text: str = ""
+    num_drafted: int = 0
+    logprobs: list[list[Ranked]] = []  # for each token: itself, then the likeliest ones
+    prompt_logprobs: list[list[Ranked]] = []  # from the prompt's second token on
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    failure: Failure | None = None
+    num_cached_tokens: int = 0
+
+
+class StatusReply(_Message):
+    id: int
+    status: dict[str, Any]
+
+
+Event = Progress | StatusReply
+
+
+class ToClient(_Message):
+    client: str
+    events: list[Event]
+
+
+# Starting and failing
+
+
+class Capabilities(_Part):
+    """What a scorer's backend can do. The scheduler plans within it."""
+
+    numeric_class: str  # scorers of one class give the same bits
+    block_size: int
+    trees: bool
+
+
+class ActorInfo(_Part):
+    node: str
+    device: str
+    pid: int
+
+
+class Started(_Message):
+    actor: ActorInfo
+
+
+class ScorerReady(_Message):
+    card: ModelCard
+    capabilities: Capabilities
+    num_blocks: int
+    pass_seconds: dict[int, float]  # by number of rows
+
+
+class ProposerSetup(_Message):
+    card: ModelCard
+
+
+class ProposerReady(_Message):
+    drafters: list[str]
+
+
+class Serving(_Message):
+    card: ModelCard
+    numeric_class: str
+
+
+class Lost(_Message):
+    """The role at this address has stopped for good."""
+
+    address: str
+    incarnation: int
+    failure: Failure
+
+
+class Tick(_Message):
+    """Wakes a role, so that it sees deadlines and finished background work."""
+
+
+# A step
+
+
+class Join(_Part):
+    """Starts a worker's copy of a request."""
+
+    sampling: Sampling
+    num_prompt_tokens: int
+    cache_salt: str | None = None
+    grammar: bytes | None = None
+
+
+class Update(_Part):
+    """Brings a worker's copy of a request up to date."""
+
+    key: int
+    new_tokens: list[int]
+    join: Join | None = None
+
+
+class Forget(_Message):
+    updates: list[Update]
+
+
+class DraftItem(_Part):
+    update: Update
+    max_depth: int
+
+
+class Prices(_Part):
+    """What time is worth, in tokens. A guess pays if its chance is above the price of its row."""
+
+    rows: list[float]  # of each further row, never falling; there is no room for more rows than these
+    second: float
+
+
+class DraftCall(_Message):
+    step: int
+    items: list[DraftItem]
+    max_size: int  # of each draft
+    trees: bool
+    prices: Prices
+
+
+class Drafts(_Message):
+    step: int
+    drafts: dict[int, Draft]
+
+
+class ScoreItem(_Part):
+    """Rows for the committed tokens from `first_position` up to `end_position`, then for the draft."""
+
+    update: Update
+    first_position: int
+    end_position: int
+    num_kept_blocks: int  # of the block list that the scorer has
+    new_blocks: list[int]
+    draft: Draft = NO_DRAFT
+    masks: bytes | None = None  # int32 words [1 + guesses, vocabulary / 32], a set bit for a legal token
+    prompt_logprobs_from: int | None = None  # the first prompt position that still lacks them
+
+
+class ScoreCall(_Message):
+    step: int
+    moves: list[tuple[int, int]]  # cache slots to copy first, which compact the last accepted paths
+    items: list[ScoreItem]
+
+
+class RowScore(_Part):
+    # Match rule: the target's choice. Ratio rule: a draw from outside the guess's support, if p has mass there.
+    pick: int | None
+    support_probs: list[float] = []  # ratio rule: p on the support of the guess that follows this row
+    candidates: list[Ranked] = []  # logprobs of the tokens that the sampler may choose
+    likeliest: list[Ranked] = []
+
+
+class ItemScores(_Part):
+    key: int
+    draft: Draft = NO_DRAFT
+    rows: dict[int, RowScore] = {}  # by row; one that no accepted path can reach is left out
+    prompt_logprobs: list[list[Ranked]] = []
+    failure: Failure | None = None
+
+
+class Timing(_Part):
+    pass_seconds: float = 0.0
+    logits_seconds: float = 0.0
+
+
+class Scores(_Message):
+    step: int
+    items: list[ItemScores]
+    timing: Timing
+
+
+class Verdict(_Part):
+    key: int
+    path: list[int] = []  # the accepted guesses
+    tokens: list[int] = []  # theirs, then the target's own; none for a prompt that is not read to its end
+    logprobs: list[list[Ranked]] = []
+    prompt_logprobs: list[list[Ranked]] = []
+    failure: Failure | None = None
+
+
+class Verdicts(_Message):
+    step: int
+    verdicts: list[Verdict]
+    timing: Timing
+
+
+Message = (
+    Submit
+    | Cancel
+    | StatusQuery
+    | ToClient
+    | Started
+    | ScorerReady
+    | ProposerSetup
+    | ProposerReady
+    | Serving
+    | Lost
+    | Tick
+    | Forget
+    | DraftCall
+    | Drafts
+    | ScoreCall
+    | Scores
+    | Verdicts
+)
+
+
+class Envelope(_Part):
+    sender: str  # an address, or a client's id
+    incarnation: int  # rises each time the sender is replaced
+    to: str
+    message: Message
+
+
+class Send(Protocol):
+    """Posts a message without waiting. Safe from any thread."""
+
+    def __call__(self, to: str, message: Message, /) -> None: ...
+
+
+encode = msgspec.msgpack.encode
+decode_envelope = msgspec.msgpack.Decoder(Envelope).decode

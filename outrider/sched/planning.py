@@ -1,0 +1,134 @@
+"""The one rule that plans a step: a request needs `known + drafted - computed` rows, under one budget."""
+
+import bisect
+import heapq
+from dataclasses import dataclass
+
+from outrider.sched.blocks import BlockPool
+from outrider.sched.draft import NO_DRAFT, Draft
+from outrider.sched.request import Request
+
+
+@dataclass(slots=True)
+class Grant:
+    """Rows for a request's committed tokens from `first_position` up to `end_position`, and for its draft."""
+
+    request: Request
+    first_position: int
+    end_position: int
+    draft: Draft = NO_DRAFT
+
+    @property
+    def num_rows(self) -> int:
+        return self.end_position - self.first_position + len(self.draft)
+
+
+class Queue:
+    """Requests that hold no cache, most urgent first."""
+
+    def __init__(self) -> None:
+        self._heap: list[Request] = []
+
+    def __len__(self) -> int:
+        return len(self._heap)
+
+    def push(self, request: Request) -> None:
+        heapq.heappush(self._heap, request)
+
+    def peek(self) -> Request | None:
+        return self._heap[0] if self._heap else None
+
+    def pop(self) -> Request:
+        return heapq.heappop(self._heap)
+
+    def drop_finished(self) -> None:
+        self._heap = [request for request in self._heap if not request.finish_reason]
+        heapq.heapify(self._heap)
+
+
+class Planner:
+    """The requests that hold cache blocks on one scorer."""
+
+    def __init__(self, pool: BlockPool, waiting: Queue, max_rows: int, max_running: int) -> None:
+        self.pool = pool
+        self.max_rows = max_rows
+        self.running: list[Request] = []  # most urgent first
+        self._waiting = waiting
+        self._max_running = max_running
+        self._moves: list[tuple[int, int]] = []
+
+    def idle(self) -> list[Request]:
+        return [request for request in self.running if not request.in_flight]
+
+    def admit(self) -> bool:
+        """Starts the first waiting request, if the cache holds all its tokens and still has a block for each other."""
+        request = self._waiting.peek()
+        if request is None or len(self.running) >= self._max_running:
+            return False
+        if sum(other.num_uncomputed - 1 for other in self.running) >= self.max_rows:  # enough prompt to read
+            return False
+        if self.pool.room([]) < len(request.tokens) + len(self.running) * self.pool.block_size:
+            return False
+        self.pool.resize(request.blocks, len(request.tokens))
+        bisect.insort(self.running, self._waiting.pop())
+        return True
+
+    def plan(self, requests: list[Request], drafts: dict[int, Draft]) -> list[Grant]:
+        """Committed tokens get rows and blocks first. Drafts share what is left, so they never preempt."""
+        grants: list[Grant] = []
+        num_spare_rows = self.max_rows
+        # Shortest first, so that a long prompt is read in the rows that the streams leave.
+        for request in sorted(requests, key=lambda request: request.num_uncomputed):
+            if num_spare_rows and request.blocks and self._make_room(request):
+                end = request.num_computed + min(request.num_uncomputed, num_spare_rows)
+                grants.append(Grant(request, request.num_computed, end))
+                request.in_flight = True
+                num_spare_rows -= grants[-1].num_rows
+        self._add_drafts([grant for grant in grants if grant.request.max_draft_depth], drafts, num_spare_rows)
+        return grants
+
+    def settle(self, grant: Grant, path: list[int]) -> None:
+        """Keeps the rows of the accepted guesses. The others are forgotten by lowering a counter."""
+        request, first = grant.request, grant.end_position
+        self._moves += self.pool.compaction(request.blocks, first, [first + guess for guess in path])
+        request.num_computed = first + len(path)
+        self.pool.resize(request.blocks, max(request.num_computed, len(request.tokens)))
+
+    def take_moves(self) -> list[tuple[int, int]]:
+        """They go with the next step, so they are made before any block that they touch is written again."""
+        moves, self._moves = self._moves, []
+        return moves
+
+    def release(self, request: Request) -> None:
+        self.running.remove(request)
+        self.pool.resize(request.blocks, 0)
+        request.num_computed, request.in_flight = 0, False
+
+    def _make_room(self, request: Request) -> bool:
+        """Preempts less urgent requests if need be. Without any, the request waits for blocks to come free."""
+        while self.pool.room(request.blocks) < len(request.tokens):
+            victim = self.idle()[-1]
+            if victim is request:
+                return False
+            self.release(victim)
+            self._waiting.push(victim)
+        self.pool.resize(request.blocks, len(request.tokens))
+        return True
+
+    def _add_drafts(self, grants: list[Grant], drafts: dict[int, Draft], num_spare_rows: int) -> None:
+        """One guess at a time in turn: whether a guess is verified must not depend on the guesses after it."""
+        sizes = {grant.request.key: 0 for grant in grants}
+        growing = [grant for grant in grants if drafts.get(grant.request.key)]
+        while growing:
+            still_growing = []
+            for grant in growing:
+                key, blocks = grant.request.key, grant.request.blocks
+                num_slots = grant.end_position + sizes[key] + 1
+                if num_spare_rows and sizes[key] < len(drafts[key]) and num_slots <= self.pool.room(blocks):
+                    self.pool.resize(blocks, num_slots)
+                    sizes[key] += 1
+                    num_spare_rows -= 1
+                    still_growing.append(grant)
+                else:
+                    grant.draft = drafts[key].prefix(sizes[key])
+            growing = still_growing

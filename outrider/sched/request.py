@@ -1,0 +1,105 @@
+"""One request's state. The scheduler owns it, and `commit` is the only way that its reply grows."""
+
+from typing import TYPE_CHECKING
+
+from outrider.errors import Failure
+from outrider.outputs import FinishReason
+from outrider.sched.messages import Progress, Ranked, RequestSpec, Verdict
+from outrider.sched.reply_text import ReplyText
+from outrider.sched.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from outrider.sched.grammar.loader import Grammar
+    from outrider.sched.grammar.state import GrammarState
+
+
+class Request:
+    def __init__(
+        self, key: int, client: str, spec: RequestSpec, vocabulary: Vocabulary, eos_ids: tuple[int, ...]
+    ) -> None:
+        self.key = key  # rises with arrival
+        self.client = client
+        self.spec = spec
+        self.tokens = list(spec.prompt)
+        self.text = ReplyText(spec.stop, spec.include_stop)
+        self.grammar: Grammar | None = None
+        self.grammar_state: GrammarState | None = None
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.failure: Failure | None = None
+        self.prompt_logprobs: list[list[Ranked]] = []
+        # Where it stands on its scorer.
+        self.num_computed = 0
+        self.blocks: list[int] = []
+        self.in_flight = False
+        self._vocabulary = vocabulary
+        self._eos_ids = eos_ids
+
+    def __lt__(self, other: "Request") -> bool:
+        return (self.spec.priority, self.key) < (other.spec.priority, other.key)
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.tokens) - len(self.spec.prompt)
+
+    @property
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def max_draft_depth(self) -> int:
+        """None before the first token, so drafting never delays it, and none past the reply's end."""
+        is_decoding = self.num_output_tokens > 0 and self.num_uncomputed == 1
+        return self.spec.max_tokens - self.num_output_tokens - 1 if is_decoding else 0
+
+    @property
+    def prompt_logprobs_from(self) -> int | None:
+        wanted = self.spec.sampling.prompt_logprobs is not None and self.num_output_tokens == 0
+        return len(self.prompt_logprobs) + 1 if wanted else None
+
+    def constrain(self, grammar: "Grammar") -> None:
+        self.grammar, self.grammar_state = grammar, grammar.start()
+
+    def constrained_text(self) -> str:
+        """The reply, less an EOS that the caller asked to see."""
+        text = self.text.whole()
+        ends_with_eos = self.tokens[-1] in self._eos_ids and self.spec.include_stop
+        return text.removesuffix(self._vocabulary.text_of(self.tokens[-1])) if ends_with_eos else text
+
+    def commit(self, verdict: Verdict, num_drafted: int) -> Progress:
+        """Takes the verdict's tokens one at a time, as plain decoding would, until the reply ends."""
+        self.prompt_logprobs += verdict.prompt_logprobs
+        num_before = len(self.tokens)
+        for token in verdict.tokens:
+            self._commit_token(token)
+            if self.finish_reason:
+                self.text.flush()
+                break
+        tokens = self.tokens[num_before:]
+        prompt_logprobs: list[list[Ranked]] = []
+        if tokens:
+            prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
+        logprobs = verdict.logprobs[: len(tokens)]
+        return Progress(self.spec.id, tokens, self.text.take(), num_drafted, logprobs, prompt_logprobs)
+
+    def fail(self, failure: Failure) -> None:
+        self.finish_reason, self.failure = "error", failure
+        self.text.flush()
+
+    def _commit_token(self, token: int) -> None:
+        spec = self.spec
+        if self.grammar_state:
+            self.grammar_state.advance(token)
+        self.tokens.append(token)
+        is_eos = token in self._eos_ids
+        ends = token in spec.sampling.end_tokens
+        # A grammar admits no control token but those that it spells out, and they belong to its text.
+        skipped = spec.skip_special_tokens and token in self._vocabulary.special_ids and (is_eos or not self.grammar)
+        piece = b"" if skipped or (ends and not spec.include_stop) else self._vocabulary.pieces[token]
+        stop = self.text.add(piece, may_stop=self.num_output_tokens > spec.sampling.min_tokens)
+        if stop is not None:
+            self.finish_reason, self.stop_reason = "stop", stop
+        elif ends:
+            self.finish_reason, self.stop_reason = "stop", None if is_eos else token
+        elif self.num_output_tokens == spec.max_tokens:
+            self.finish_reason = "length"

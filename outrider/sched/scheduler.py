@@ -1,0 +1,211 @@
+"""The scheduler role: it owns every request, reacts to messages and never waits for one."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from tokenizers import Tokenizer
+
+from outrider.errors import Failure
+from outrider.sched import messages as m
+from outrider.sched.constraints import Constraints
+from outrider.sched.lane import Context, Lane, ProposerLink, SchedulerSpec
+from outrider.sched.model_card import ModelCard
+from outrider.sched.request import Request
+from outrider.sched.vocabulary import Vocabulary
+
+_CANCELLED = Failure("service", "the request was cancelled")
+
+
+class Scheduler:
+    # Set when the first scorer is ready. No client can reach the scheduler before that.
+    _card: ModelCard
+    _numeric_class: str
+    _vocabulary: Vocabulary
+    _constraints: Constraints
+
+    def __init__(self, spec: SchedulerSpec, send: m.Send, clock: Callable[[], float] = time.monotonic) -> None:
+        self._context = Context(spec, send, clock, step_ids=itertools.count(1))
+        self._send = send
+        self._keys = itertools.count()
+        self._requests: dict[tuple[str, int], Request] = {}
+        self._lanes: dict[str, Lane] = {}
+        self._proposers: dict[str, ProposerLink] = {}
+        self._actors: dict[str, m.ActorInfo] = {}
+        self._incarnations: dict[str, int] = {}  # the oldest that is still listened to, by address
+        self._awaited = set(spec.workers)
+        self._has_card = False
+        self._outbox: dict[str, list[m.Event]] = defaultdict(list)
+        self._retired: list[Request] = []
+
+    def handle(self, envelope: m.Envelope) -> None:
+        if envelope.incarnation < self._incarnations.get(envelope.sender, 0):
+            return
+        self._react(envelope.sender, envelope.message)
+        if self._has_card:
+            for request in self._constraints.settled():
+                self._report(request) if request.finish_reason else self._context.waiting.push(request)
+            self._advance()
+        self._flush()
+
+    def close(self) -> None:
+        if self._has_card:
+            self._constraints.close()
+
+    def _react(self, sender: str, message: m.Message) -> None:
+        match message:
+            case m.Verdicts():
+                for lane in self._lanes.values():
+                    for request, progress in lane.on_verdicts(message):
+                        self._on_progress(lane, request, progress)
+            case m.Drafts():
+                if proposer := self._proposers.get(sender):
+                    proposer.is_late = False
+                for lane in self._lanes.values():
+                    lane.on_drafts(message)
+            case m.Submit(specs):
+                for spec in specs:
+                    self._submit(sender, spec)
+            case m.Cancel(ids):
+                self._cancel(sender, ids)
+            case m.StatusQuery(id_):
+                self._outbox[sender].append(m.StatusReply(id_, self._status()))
+            case m.Started(actor):
+                self._on_started(sender, actor)
+            case m.ScorerReady():
+                self._on_scorer(sender, message)
+            case m.ProposerReady(drafters):
+                self._proposers[sender] = ProposerLink(sender, drafters)
+                self._on_ready(sender)
+            case m.Lost(address, incarnation) if incarnation >= self._incarnations.get(address, 0):
+                self._incarnations[address] = incarnation + 1
+                self._on_lost(address)
+
+    def _advance(self) -> None:
+        lanes = list(self._lanes.values())
+        while any(lane.planner.admit() for lane in sorted(lanes, key=lambda lane: len(lane.planner.running))):
+            pass
+        proposers = list(self._proposers.values())
+        for index, lane in enumerate(lanes):
+            lane.advance(proposers[index % len(proposers)] if proposers else None)
+
+    def _flush(self) -> None:
+        """After the next step has been sent, since that is what every stream waits for."""
+        for client, events in self._outbox.items():
+            self._send(m.FRONT, m.ToClient(client, events))
+        self._outbox.clear()
+        workers: list[Lane | ProposerLink] = [*self._lanes.values(), *self._proposers.values()]
+        for worker in workers if self._retired else ():
+            if forget := worker.copies.forget(self._retired):
+                self._send(worker.address, forget)
+        self._retired.clear()
+
+    # Requests
+
+    def _submit(self, client: str, spec: m.RequestSpec) -> None:
+        if (client, spec.id) in self._requests:
+            return
+        request = Request(next(self._keys), client, spec, self._vocabulary, self._card.eos_token_ids)
+        self._requests[client, spec.id] = request
+        if len(self._requests) > self._context.spec.max_queued:
+            request.fail(Failure("overloaded", f"the queue is full, at {self._context.spec.max_queued} requests"))
+            self._report(request)
+        elif spec.grammar:
+            self._constraints.compile(request)
+        else:
+            self._context.waiting.push(request)
+
+    def _cancel(self, client: str, ids: list[int] | None) -> None:
+        if ids is None:
+            ids = [id_ for owner, id_ in self._requests if owner == client]
+        for request in filter(None, (self._requests.pop((client, id_), None) for id_ in ids)):
+            request.fail(_CANCELLED)
+            self._constraints.abandon(request)
+            self._retired.append(request)
+            for lane in self._lanes.values():
+                if request in lane.planner.running:
+                    lane.planner.release(request)
+        self._context.waiting.drop_finished()
+
+    def _on_progress(self, lane: Lane, request: Request, progress: m.Progress) -> None:
+        if request.finish_reason:
+            lane.planner.release(request)
+            self._retired.append(request)
+            if request.finish_reason != "stop" or not request.grammar:
+                self._report(request, progress)
+                return
+            self._constraints.check(request)
+        if progress.tokens:
+            self._outbox[request.client].append(progress)
+
+    def _report(self, request: Request, progress: m.Progress | None = None) -> None:
+        """Sends a finished request's last event."""
+        progress = progress or m.Progress(request.spec.id)
+        del self._requests[request.client, request.spec.id]
+        self._outbox[request.client].append(
+            msgspec.structs.replace(
+                progress,
+                text=progress.text + request.text.take(),
+                finish_reason=request.finish_reason,
+                stop_reason=request.stop_reason,
+                failure=request.failure,
+            )
+        )
+
+    # Workers
+
+    def _on_started(self, address: str, actor: m.ActorInfo) -> None:
+        self._actors[address] = actor
+        if address.startswith("proposer") and self._has_card:
+            self._send(address, m.ProposerSetup(self._card))
+        if address == m.SAMPLER:
+            self._on_ready(address)
+
+    def _on_scorer(self, address: str, scorer: m.ScorerReady) -> None:
+        self._lanes[address] = Lane(address, scorer, self._context)
+        if not self._has_card:
+            self._card, self._numeric_class, self._has_card = scorer.card, scorer.capabilities.numeric_class, True
+            for started in list(self._actors):
+                self._on_started(started, self._actors[started])
+            tokenizer = Tokenizer.from_str(self._card.tokenizer_json)
+            self._vocabulary = Vocabulary.from_tokenizer(tokenizer, self._card.vocab_size)
+            self._constraints = Constraints(
+                self._vocabulary, self._card.eos_token_ids, wake=lambda: self._send(m.SCHEDULER, m.Tick())
+            )
+        self._on_ready(address)
+
+    def _on_ready(self, address: str) -> None:
+        if self._awaited == {address}:
+            self._send(m.FRONT, m.Serving(self._card, self._numeric_class))
+        self._awaited.discard(address)
+
+    def _on_lost(self, address: str) -> None:
+        self._actors.pop(address, None)
+        if proposer := self._proposers.pop(address, None):
+            proposer.is_late = True
+        if lane := self._lanes.pop(address, None):
+            for request in list(lane.planner.running):
+                lane.planner.release(request)
+                self._context.waiting.push(request)
+
+    def _status(self) -> dict[str, Any]:
+        pools = [lane.planner.pool for lane in self._lanes.values()]
+        return {
+            "actors": [
+                {"role": address.partition("/")[0], "address": address, **msgspec.structs.asdict(actor)}
+                for address, actor in sorted(self._actors.items())
+            ],
+            "numeric_class": self._numeric_class,
+            "requests": {
+                "running": sum(len(lane.planner.running) for lane in self._lanes.values()),
+                "waiting": len(self._context.waiting) + len(self._constraints),
+            },
+            "cache": {
+                "blocks": sum(pool.num_blocks for pool in pools),
+                "used_blocks": sum(pool.num_blocks - pool.num_free for pool in pools),
+            },
+            **self._context.stats.report(),
+        }

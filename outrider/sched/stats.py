@@ -1,0 +1,38 @@
+"""Running totals, for `status` and the metrics."""
+
+from collections import Counter
+from typing import Any
+
+from outrider.sched.draft import Draft
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.totals = Counter(dict.fromkeys(("steps", "prompt_tokens", "generation_tokens", "preemptions"), 0))
+        self.seconds = dict.fromkeys(("drafting", "masks", "pass", "logits", "messages"), 0.0)
+        self._num_drafts = 0
+        self._accepted_by_position: Counter[int] = Counter()
+        self._drafted_by_source: Counter[str] = Counter()
+        self._accepted_by_source: Counter[str] = Counter()
+
+    def count_draft(self, draft: Draft, delivered_path: list[int], source_names: list[str]) -> None:
+        self._num_drafts += 1
+        self._accepted_by_position.update(range(len(delivered_path)))
+        self._drafted_by_source.update(source_names[source] for source in draft.sources)
+        self._accepted_by_source.update(source_names[draft.sources[guess]] for guess in delivered_path)
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "totals": dict(self.totals),
+            "seconds": self.seconds,
+            "speculation": {
+                "drafts": self._num_drafts,
+                "draft_tokens": self._drafted_by_source.total(),
+                "accepted_tokens": self._accepted_by_source.total(),
+                "accepted_by_position": list(self._accepted_by_position.values()),
+                "by_source": {
+                    source: {"drafted": count, "accepted": self._accepted_by_source[source]}
+                    for source, count in self._drafted_by_source.items()
+                },
+            },
+        }

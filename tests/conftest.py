@@ -1,0 +1,25 @@
+import functools
+import json
+import os
+
+import pytest
+from hypothesis import settings
+
+# A Ray that starts by itself would have none of the settings that keep it on this machine.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+os.environ.pop("RAY_ADDRESS", None)
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny random checkpoint. It takes the arguments of `save_model`."""
+    from tests.support.tiny import save_model
+
+    @functools.cache
+    def build(family, options):
+        return save_model(tmp_path_factory.mktemp(family), family, **json.loads(options))
+
+    return lambda family="llama", **options: build(family, json.dumps(options, sort_keys=True))

@@ -1,0 +1,103 @@
+"""A real Ray cluster on loopback that addresses nothing outside this machine."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from outrider.cluster.service.ray_session import private_environment
+
+BIN = Path(sys.executable).parent
+_HEAD = "127.0.0.2"  # loopback too, but Ray does not replace it by the machine's outside address
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def kill_tree(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+class Cluster:
+    """`env` is the environment for any process that joins it, with token authentication on."""
+
+    def __init__(self, num_cpus=4, resources=None, labels=None):
+        self._home = tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)
+        self._nodes = []
+        port, dashboard_port, client_port = free_port(), free_port(), free_port()
+        self.address = f"{_HEAD}:{port}"
+        self.dashboard_url = f"http://127.0.0.1:{dashboard_port}"
+        self.client_address = f"ray://{_HEAD}:{client_port}"
+        self.env = os.environ | private_environment(Path(self._home.name))
+        self.env |= {"RAY_AUTH_MODE": "token", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+        self._start(
+            num_cpus,
+            resources,
+            labels,
+            "--head",
+            f"--port={port}",
+            f"--dashboard-port={dashboard_port}",
+            f"--ray-client-server-port={client_port}",
+            f"--temp-dir={self._home.name}",
+            "--disable-usage-stats",
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for node in list(self._nodes):
+            self.remove_node(node)
+        self._home.cleanup()
+
+    def add_node(self, num_cpus=1, resources=None, labels=None):
+        return self._start(num_cpus, resources, labels, f"--address={self.address}")
+
+    def remove_node(self, node):
+        self._nodes.remove(node)
+        kill_tree(node.pid)
+        node.wait()
+
+    def run(self, *command, **options):
+        """Runs a program of this Python environment as a client of the cluster."""
+        return subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=300, **options)
+
+    def _start(self, num_cpus, resources, labels, *flags):
+        log = Path(self._home.name) / f"node-{time.monotonic_ns()}.log"
+        command = [BIN / "ray", "start", "--block", f"--node-ip-address={_HEAD}", f"--num-cpus={num_cpus}", *flags]
+        command += [f"--resources={json.dumps(resources or {})}", f"--labels={json.dumps(labels or {})}"]
+        command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
+        command += [f"--dashboard-agent-listen-port={free_port()}"]
+        # `ray start` refuses to add a node unless this switch is on.
+        switches = {"PYTHONUNBUFFERED": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int("--head" not in flags))}
+        with log.open("w") as output:
+            node = subprocess.Popen(command, env=self.env | switches, stdout=output, stderr=output)
+        self._nodes.append(node)
+        try:
+            wait_until(lambda: "--block" in log.read_text() or node.poll() is not None, seconds=120)
+            assert node.poll() is None, log.read_text()
+        except BaseException:
+            self.__exit__()
+            raise
+        return node

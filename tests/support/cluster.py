@@ -15,7 +15,14 @@ import psutil
 from outrider.cluster.service.ray_session import private_environment
 
 BIN = Path(sys.executable).parent
-_HEAD = "127.0.0.2"  # loopback too, but Ray does not replace it by the machine's outside address
+# `ray start` either replaces 127.0.0.1 by the machine's outside address, or refuses to add a node.
+_RAY_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+services.get_node_ip_address = lambda address=None: "127.0.0.1"
+ray_constants.ENABLE_RAY_CLUSTER = True
+main()
+"""
 
 
 def free_port():
@@ -46,9 +53,9 @@ class Cluster:
         self._home = tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)
         self._nodes = []
         port, dashboard_port, client_port = free_port(), free_port(), free_port()
-        self.address = f"{_HEAD}:{port}"
+        self.address = f"127.0.0.1:{port}"
         self.dashboard_url = f"http://127.0.0.1:{dashboard_port}"
-        self.client_address = f"ray://{_HEAD}:{client_port}"
+        self.client_address = f"ray://127.0.0.1:{client_port}"
         self.env = os.environ | private_environment(Path(self._home.name))
         self.env |= {"RAY_AUTH_MODE": "token", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
         self._start(
@@ -85,14 +92,13 @@ class Cluster:
 
     def _start(self, num_cpus, resources, labels, *flags):
         log = Path(self._home.name) / f"node-{time.monotonic_ns()}.log"
-        command = [BIN / "ray", "start", "--block", f"--node-ip-address={_HEAD}", f"--num-cpus={num_cpus}", *flags]
+        command = [sys.executable, "-u", "-c", _RAY_ON_LOOPBACK, "start", "--block", *flags]
+        command += ["--node-ip-address=127.0.0.1", f"--num-cpus={num_cpus}"]
         command += [f"--resources={json.dumps(resources or {})}", f"--labels={json.dumps(labels or {})}"]
         command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
         command += [f"--dashboard-agent-listen-port={free_port()}"]
-        # `ray start` refuses to add a node unless this switch is on.
-        switches = {"PYTHONUNBUFFERED": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int("--head" not in flags))}
         with log.open("w") as output:
-            node = subprocess.Popen(command, env=self.env | switches, stdout=output, stderr=output)
+            node = subprocess.Popen(command, env=self.env, stdout=output, stderr=output)
         self._nodes.append(node)
         try:
             wait_until(lambda: "--block" in log.read_text() or node.poll() is not None, seconds=120)

@@ -31,7 +31,9 @@ FAMILIES = {
     "mistral": _DECODER | {"sliding_window": 9},
     "qwen2": _DECODER | _ALTERNATING | {"use_sliding_window": True},
     "qwen3": _DECODER | {"head_dim": 40},
-    "gemma2": _DECODER | _ALTERNATING | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "tie_word_embeddings": False},
+    "gemma2": _DECODER
+    | _ALTERNATING
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "tie_word_embeddings": False},
     "gemma3_text": _DECODER | _ALTERNATING | {"query_pre_attn_scalar": 12, "tie_word_embeddings": False},
     "phi3": _DECODER | {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 512},
     "opt": {
@@ -73,7 +75,9 @@ def make_tokenizer(corpus=_CORPUS):
 def save_model(folder, family="llama", dtype="float32", seed=0, noise=0.0, generation=None, **overrides):
     """With `noise`, the weights are a blurred copy of the seed's: a drafter that is right some of the time."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | overrides))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | overrides)
+    )
     with torch.no_grad():
         for weight in model.parameters():
             if weight.ndim == 1:  # gains and biases start out constant, which would hide a mix-up
@@ -99,4 +103,6 @@ def stock_logits(model, tokens):
 def stock_greedy(model, prompt, count, **options):
     tokens = torch.tensor([prompt])
     options = {"eos_token_id": None, "pad_token_id": EOS, "do_sample": False} | options
-    return model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, **options)[0, len(prompt) :].tolist()
+    return model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, **options)[
+        0, len(prompt) :
+    ].tolist()

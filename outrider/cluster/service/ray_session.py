@@ -98,6 +98,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "",  # `ray start` would otherwise report that the statistics are off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
 

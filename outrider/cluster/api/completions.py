@@ -1,0 +1,66 @@
+"""`/v1/completions`."""
+
+from collections import defaultdict
+
+from outrider.cluster.api.bodies import CompletionBody
+from outrider.cluster.api.errors import ApiError, Json
+from outrider.cluster.api.exchange import MAX_CHOICES, Exchange, check_model
+from outrider.cluster.api.logprobs import CompletionLogprobs, prompt_logprobs
+from outrider.cluster.client.handle import Handle
+from outrider.outputs import CompletionOutput, Delta, RequestOutput, TokenLogprobs
+
+
+class CompletionExchange(Exchange):
+    id_prefix, reply_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    body: CompletionBody
+
+    def __init__(self, handle: Handle, fields: Json, defaults: Json) -> None:
+        body = CompletionBody.model_validate(fields)
+        check_model(handle, body)
+        params = handle.preparer.default_params(**defaults | body.sampling())
+        if len(body.prompts) * params.n > MAX_CHOICES:
+            raise ApiError.invalid(f"the number of prompts times n is over the limit of {MAX_CHOICES}", "prompt")
+        if body.echo and body.stream and params.logprobs is not None and params.n > 1:
+            raise ApiError.invalid("echo with logprobs can be streamed only when n is 1", "echo")
+        prompts = []
+        for prompt in body.prompts:
+            text = prompt if isinstance(prompt, str) else None
+            tokens = prompt if text is None else handle.preparer.tokenize(text, body.add_special_tokens)
+            prompts.append({"prompt": text, "prompt_token_ids": tokens, "cache_salt": body.cache_salt})
+        super().__init__(handle, body, prompts, params)
+        self._only_echoes = body.only_echoes
+        self._logprobs: dict[int, CompletionLogprobs] = defaultdict(
+            lambda: CompletionLogprobs(handle.preparer.vocabulary.pieces)
+        )
+
+    def _whole_choice(self, index: int, output: RequestOutput, sample: CompletionOutput) -> Json:
+        choice = self._chunk_choice(index, output, sample, is_first=True)
+        if "prompt_logprobs" in (self.body.model_extra or {}):
+            choice["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
+        return choice
+
+    def _chunk_choice(self, index: int, output: RequestOutput, delta: CompletionOutput | Delta, is_first: bool) -> Json:
+        if self._only_echoes:  # the engine always makes one token
+            delta = Delta(index, finish_reason=delta.finish_reason and "length")
+        choice: Json = {"index": index, "text": delta.text, "logprobs": None, "finish_reason": delta.finish_reason}
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_reason
+        echoes = self.body.echo and is_first
+        if echoes:
+            choice["text"] = self._prompt_text(output) + delta.text
+        if self._params.logprobs is not None:
+            tokens, logprobs = delta.token_ids, list[TokenLogprobs | None](delta.logprobs or ())
+            if echoes and output.prompt_logprobs:
+                tokens, logprobs = output.prompt_token_ids + tokens, output.prompt_logprobs + logprobs
+            choice["logprobs"] = self._logprobs[index].shape(tokens, logprobs)
+        if self.body.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+            if is_first:
+                choice["prompt_token_ids"] = output.prompt_token_ids
+        return choice
+
+    def _prompt_text(self, output: RequestOutput) -> str:
+        return output.prompt or self._handle.preparer.tokenizer.decode(output.prompt_token_ids, False)
+
+    def _num_generated_tokens(self) -> int:
+        return 0 if self._only_echoes else super()._num_generated_tokens()

@@ -1,0 +1,57 @@
+"""Runs the HTTP API on a socket."""
+
+import contextlib
+import gc
+import ipaddress
+import socket
+import sys
+
+import uvicorn
+
+from outrider.cluster.api.app import create_app
+from outrider.cluster.chat import Chat
+from outrider.cluster.client.handle import Handle
+from outrider.errors import ConfigError, InvalidRequestError
+
+_KEEP_ALIVE_SECONDS = 75  # above that of clients and load balancers, so that they close an idle connection first
+
+
+def bind(host: str, port: int, api_key: str | None) -> socket.socket:
+    """Done before the model loads, so that a bad address fails at once. Connections are refused until `serve`."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not api_key and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ConfigError(f"{host} is not a loopback address, so it needs --api-key or OUTRIDER_API_KEY")
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
+    return listener
+
+
+def serve(handle: Handle, listener: socket.socket, api_key: str | None, drain_seconds: int) -> None:
+    """After SIGTERM or SIGINT it lets running requests finish, and then raises that signal again."""
+    config = uvicorn.Config(
+        create_app(handle, api_key),
+        ws="none",
+        lifespan="off",
+        server_header=False,
+        log_level="warning",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=drain_seconds,
+    )
+    _warm_up(handle)
+    listener.listen(config.backlog)
+    host, port = listener.getsockname()[:2]
+    host = f"[{host}]" if ":" in host else host
+    print(f"Serving {handle.info.model_name} at http://{host}:{port}/v1", file=sys.stderr, flush=True)
+    uvicorn.Server(config).run([listener])
+
+
+def _warm_up(handle: Handle) -> None:
+    """Builds the tokenizer and the template now, so that the first request does not wait for them."""
+    handle.preparer.tokenize(handle.preparer.vocabulary.text_of(0))
+    with contextlib.suppress(InvalidRequestError):  # a model may have no template
+        handle.preparer.prepare(Chat(messages=[{"role": "user", "content": "Hi"}]), None)
+    gc.freeze()  # a full collection over the imported modules would pause every stream

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+from outrider.cluster.api.bodies import MAX_BODY_BYTES
+from tests.api.support import MESSAGES
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+
+
+def schema_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "fields", "status", "cause"),
+    [
+        (CHAT, {"model": "another"}, 404, "another"),
+        (CHAT, {"messages": None}, 400, "messages"),
+        (CHAT, {"temperature": -1}, 400, "temperature"),
+        (CHAT, {"n": 129}, 400, "128"),
+        (CHAT, {"stop": ["x"] * 257}, 400, "256"),
+        (CHAT, {"top_logprobs": 2}, 400, "top_logprobs"),
+        (CHAT, {"chat_template": "{{ 1 }}"}, 400, "chat_template"),
+        (CHAT, {"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        (CHAT, {"guided_json": {}}, 400, "structured_outputs"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
+        (CHAT, {"response_format": {"type": "yaml"}}, 400, "response_format"),
+        (CHAT, {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}}, 400, "not both"),
+        (CHAT, schema_format({"properties": {"a": {"$ref": "#/$defs/gone"}}}), 400, "#/properties/a"),
+        (CHAT, schema_format({"type": "object", "properties": {"a": {"enum": []}}, "required": ["a"]}), 400, "/a"),
+        (CHAT, {"structured_outputs": {"grammar": "root ::= missing"}}, 400, "missing"),
+        (TEXT, {"prompt": []}, 400, "empty"),
+        (TEXT, {"prompt": [1, "a"]}, 400, "prompt"),
+        (TEXT, {"prompt": [10**30]}, 400, "token id"),
+        (TEXT, {"prompt": [5] * 16384}, 400, "16384"),
+        (TEXT, {"prompt": ["a"] * 17, "n": 128}, 400, "2048"),
+        (TEXT, {"suffix": "end"}, 400, "suffix"),
+        (TEXT, {"best_of": 3}, 400, "best_of"),
+    ],
+)
+def test_a_bad_request_names_its_cause(http, path, fields, status, cause, stream):
+    body = {"messages": MESSAGES} if path == CHAT else {"prompt": "the"}
+    response = http.post(path, json=body | {"stream": stream, "max_tokens": 2} | fields)
+    assert response.status_code == status
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"", b"[]", b"{", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 9999],
+    ids=range(7),
+)
+def test_a_body_that_is_no_json_object(http, data):
+    response = http.post(TEXT, content=data)
+    assert (response.status_code, "JSON" in response.json()["error"]["message"]) == (400, True)
+
+
+def test_a_huge_body_with_and_without_a_length(http):
+    data = json.dumps({"prompt": "a" * MAX_BODY_BYTES}).encode()
+    assert [http.post(TEXT, content=content).status_code for content in (data, iter([data]))] == [413, 413]
+
+
+def test_other_routes(http):
+    assert http.get("/v1/embeddings").json()["error"]["code"] == "invalid_route"
+    assert http.get(TEXT).status_code == 405
+    assert http.get("/v1/models/another").status_code == 404
+    assert http.post("/tokenize", json={}).status_code == 400
+    assert http.post("/detokenize", json={"tokens": [-1]}).status_code == 400
+
+
+def test_a_server_without_a_key_refuses_other_sites(http):
+    assert http.get("/v1/models", headers={"origin": "https://localhost.example"}).status_code == 403
+    assert http.get("/v1/models", headers={"host": "rebound.example"}).status_code == 403
+    assert http.get("/v1/models", headers={"origin": "http://localhost:3000"}).status_code == 200
+
+
+def test_prompts_stay_out_of_the_log(http, server_log):
+    for fields in ({}, {"n": 0}):
+        http.post(TEXT, json={"prompt": "confidential"} | fields)
+    assert "confidential" not in server_log.read_text()
+    assert "Traceback" not in server_log.read_text()

@@ -5,11 +5,15 @@ import sys
 import typer
 from pydantic import ValidationError
 
+from outrider.cluster.cli.batch import batch
 from outrider.cluster.cli.generate import generate
+from outrider.cluster.cli.manage import status, stop
+from outrider.cluster.cli.serve import serve
 from outrider.errors import OutriderError, describe_invalid
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(generate)
+for command in (generate, serve, batch, status, stop):
+    app.command()(command)
 
 
 @app.callback()

@@ -12,7 +12,9 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from outrider.cluster.cli.service import Service
 from outrider.cluster.config import Config
+from outrider.errors import ConfigError
 
 Command = Callable[..., None]
 
@@ -69,9 +71,18 @@ def with_fields(name: str, model: type[BaseModel], panel: str) -> Callable[[Comm
 
 def with_config(model_is_optional: bool = True) -> Callable[[Command], Command]:
     """The command's parameter `config` gets a `Config`, from a MODEL argument, a file and flags."""
+    return lambda command: _expand(command, "config", _config_flags(model_is_optional), _build_config)
+
+
+def with_service(command: Command) -> Command:
+    """The command's parameter `service` gets a `Service`: a config, or just the name of a running one."""
+    return _expand(command, "service", _config_flags(model_is_optional=True), _build_service)
+
+
+def _config_flags(model_is_optional: bool) -> list[inspect.Parameter]:
     panel = "Model"
     model = _keyword("model", Annotated[str | None, typer.Argument(help=Config.model_fields["model"].description)])
-    flags = [
+    return [
         model if model_is_optional else model.replace(default=inspect.Parameter.empty),
         _keyword(
             "draft", Annotated[str | None, typer.Option(help="A draft model.", metavar="MODEL", rich_help_panel=panel)]
@@ -84,7 +95,15 @@ def with_config(model_is_optional: bool = True) -> Callable[[Command], Command]:
         ),
         *(_flag(name, field, panel) for name, field in Config.model_fields.items() if name != "model"),
     ]
-    return lambda command: _expand(command, "config", flags, _build_config)
+
+
+def _build_service(**options: Any) -> Service:
+    if "model" in options or "config_file" in options:
+        config = _build_config(**options)
+        return Service(config, config.name, config.address)
+    if not options.get("name") or options.keys() - {"name", "address"}:
+        raise ConfigError("give MODEL or --config, or else the --name of a running service and no model options")
+    return Service(None, options["name"], options.get("address"))
 
 
 def _build_config(draft: str | None = None, config_file: Path | None = None, **options: Any) -> Config:

@@ -1,0 +1,74 @@
+"""The lines that still need a row. They wait on disk, so memory does not grow with the input."""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from outrider.cluster.api.bodies import parse_object
+from outrider.cluster.api.errors import ApiError
+from outrider.cluster.batch.lines import Line, custom_id_of
+from outrider.cluster.batch.storage import BatchError, Location
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int = 0
+    count: int = 1
+
+
+class Backlog:
+    """Reads the input once, so that neither a later change to it nor a dropped connection can affect the job."""
+
+    def __init__(self, source: Location, shard: Shard) -> None:
+        self._source = source
+        self._shard = shard
+        self._database = sqlite3.connect("")  # a temporary file that goes with the process, however that ends
+        self._database.executescript("""
+            PRAGMA journal_mode = OFF;
+            CREATE TABLE lines (position INTEGER PRIMARY KEY, number INTEGER, data BLOB, first_use INTEGER);
+            CREATE TABLE ids (id TEXT PRIMARY KEY, number INTEGER) WITHOUT ROWID;
+        """)
+        self.digest = source.attempt("read", self._read)
+        self.num_lines: int = self._database.execute("SELECT count(*) FROM lines").fetchone()[0]
+
+    def __iter__(self) -> Iterator[Line]:
+        return (Line(*row) for row in self._database.execute("SELECT * FROM lines ORDER BY position"))
+
+    def remove(self, index: int) -> bool:
+        """Whether the line was still there."""
+        return self._database.execute("DELETE FROM lines WHERE position = ?", (index,)).rowcount == 1
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _read(self) -> str:
+        self._database.executescript("DELETE FROM lines; DELETE FROM ids;")  # this may be a second attempt
+        # A byte that is not UTF-8 is kept, and fails only its own line.
+        options = {"compression": "infer", "encoding": "utf-8", "errors": "surrogateescape"}
+        with self._source.fs.open(self._source.path, "rt", **options) as file:
+            return self._store(file)
+
+    def _store(self, texts: Iterable[str]) -> str:
+        digest = hashlib.sha256()
+        first_fault, has_object = None, False
+        stripped = (text.lstrip("\ufeff").strip() for text in texts)  # joined files have a BOM at each seam
+        for index, (number, text) in enumerate((number, text) for number, text in enumerate(stripped, 1) if text):
+            data, first_use = text.encode(errors="surrogateescape"), number
+            digest.update(data + b"\n")
+            try:
+                fields, has_object = parse_object(data), True
+                first_use = self._first_use(str(custom_id_of(fields, index)), number)
+            except ApiError as error:
+                first_fault = first_fault or f"line {number}: {error}"
+            if index % self._shard.count == self._shard.index:
+                self._database.execute("INSERT INTO lines VALUES (?, ?, ?, ?)", (index, number, data, first_use))
+        if first_fault and not has_object:
+            raise BatchError(f"{self._source.url} must be UTF-8 text with one JSON object on each line ({first_fault})")
+        digest.update(f"{self._shard.index}/{self._shard.count}".encode())
+        return digest.hexdigest()[:16]
+
+    def _first_use(self, custom_id: str, number: int) -> int:
+        if self._database.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (custom_id, number)).rowcount:
+            return number
+        return self._database.execute("SELECT number FROM ids WHERE id = ?", (custom_id,)).fetchone()[0]

@@ -1,0 +1,33 @@
+"""The service that a command works on."""
+
+import signal
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from outrider.cluster.config import Config
+
+if TYPE_CHECKING:
+    from outrider.cluster.client.handle import Handle
+
+
+@dataclass(frozen=True)
+class Service:
+    """One to start from a config or, without a config, one that is running under a name."""
+
+    config: Config | None
+    name: str | None
+    address: str | None
+
+    def open(self) -> "Handle":
+        from outrider.cluster.llm import LLM, connect
+
+        if self.config:
+            return LLM(self.config)
+        assert self.name
+        return connect(self.name, self.address)
+
+
+def exit_on_sigterm(status: int) -> None:
+    """So that `with` blocks close. Call it after the service is open, since Ray sets a handler of its own."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(status))

@@ -1,0 +1,3 @@
+from tests.api.conftest import llm, model
+
+__all__ = ["llm", "model"]

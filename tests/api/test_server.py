@@ -60,3 +60,4 @@ def test_a_key_guards_the_server_and_sigterm_drains_it(model, tmp_path):
         process.terminate()
         assert list(stream)[-1].usage.completion_tokens == 1500
         assert process.wait(60) == 0
+        assert (tmp_path / "log").read_text().endswith("/v1\n")

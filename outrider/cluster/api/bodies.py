@@ -49,7 +49,8 @@ def parse_object(data: bytes) -> Json:
     try:
         value = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
-        raise ApiError.invalid(f"the request is not valid UTF-8 JSON: {error}") from None
+        fault = str(error).replace("line 1 column", "column")  # or it would read as a batch file's first line
+        raise ApiError.invalid(f"the request is not valid UTF-8 JSON: {fault}") from None
     if not isinstance(value, dict):
         raise ApiError.invalid("the request must be a JSON object")
     return value

@@ -46,7 +46,11 @@ def serve(handle: Handle, listener: socket.socket, api_key: str | None, drain_se
     host, port = listener.getsockname()[:2]
     host = f"[{host}]" if ":" in host else host
     print(f"Serving {handle.info.model_name} at http://{host}:{port}/v1", file=sys.stderr, flush=True)
-    uvicorn.Server(config).run([listener])
+    gc.freeze()  # a full collection over the imported modules would pause every stream
+    try:
+        uvicorn.Server(config).run([listener])
+    finally:
+        gc.unfreeze()  # or else extension modules report leaks at exit
 
 
 def _warm_up(handle: Handle) -> None:
@@ -54,4 +58,3 @@ def _warm_up(handle: Handle) -> None:
     handle.preparer.tokenize(handle.preparer.vocabulary.text_of(0))
     with contextlib.suppress(InvalidRequestError):  # a model may have no template
         handle.preparer.prepare(Chat(messages=[{"role": "user", "content": "Hi"}]), None)
-    gc.freeze()  # a full collection over the imported modules would pause every stream

@@ -1,5 +1,6 @@
 """`outrider batch`."""
 
+import asyncio
 import re
 import signal
 import sys
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from outrider.cluster.cli.options import with_fields, with_service
-from outrider.cluster.cli.service import Service, exit_on_sigterm
+from outrider.cluster.cli.service import Service
 from outrider.errors import ServiceError
 from outrider.sampling_params import SamplingParams
 
@@ -37,9 +38,17 @@ def batch(
 
     job = Job(input_url, output_url, Shard(int(match[1]), int(match[2])), defaults)
     with closing(job), service.open() as handle:
-        exit_on_sigterm(128 + signal.SIGTERM)
+        signal.signal(signal.SIGTERM, _leave)  # replaces Ray's
         try:
             summary = job.run(handle)
         except ServiceError as error:
             raise ServiceError(f"{error}. Finished rows are kept, and the same command resumes the job") from None
     print(f"{summary} Output: {output_url}", file=sys.stderr)
+
+
+def _leave(signal_number: int, _frame: object) -> None:
+    """Exits between tasks rather than inside one, so that the job closes and saves its last rows."""
+    try:
+        asyncio.get_running_loop().call_soon_threadsafe(sys.exit, 128 + signal_number)
+    except RuntimeError:
+        sys.exit(128 + signal_number)

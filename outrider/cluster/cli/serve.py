@@ -1,12 +1,13 @@
 """`outrider serve`."""
 
+import signal
 import sys
 from typing import Annotated
 
 import typer
 
 from outrider.cluster.cli.options import with_service
-from outrider.cluster.cli.service import Service, exit_on_sigterm
+from outrider.cluster.cli.service import Service
 from outrider.errors import ConfigError
 
 _DEFAULT_HOST, _DEFAULT_PORT = "127.0.0.1", 8000
@@ -42,5 +43,5 @@ def serve(
 
     listener = server.bind(host or _DEFAULT_HOST, _DEFAULT_PORT if port is None else port, api_key)
     with listener, service.open() as handle:
-        exit_on_sigterm(0)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # replaces Ray's, and runs once drained
         server.serve(handle, listener, api_key, drain_seconds)

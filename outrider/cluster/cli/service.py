@@ -1,7 +1,5 @@
 """The service that a command works on."""
 
-import signal
-import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -26,8 +24,3 @@ class Service:
             return LLM(self.config)
         assert self.name
         return connect(self.name, self.address)
-
-
-def exit_on_sigterm(status: int) -> None:
-    """So that `with` blocks close. Call it after the service is open, since Ray sets a handler of its own."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(status))

@@ -40,9 +40,8 @@ class Row:
         if not np.isfinite(best):
             raise ServiceError(f"the model's logits for output token {self.output_position} are not finite")
         if sampling.temperature:
-            scores -= best
             scores /= np.float32(sampling.temperature)
-            _truncate(scores, sampling)
+            _truncate(scores, best / np.float32(sampling.temperature), sampling)
         return scores
 
     def leaders(self, scores: np.ndarray, count: int) -> tuple[list[int], list[float]]:
@@ -69,15 +68,15 @@ def _hold_back(scores: np.ndarray, tokens: list[int]) -> None:
         scores[tokens] = before
 
 
-def _truncate(scores: np.ndarray, sampling: Sampling) -> None:
-    """Min-p, then top-k, then top-p, as in vLLM. The best score is 0, and ties with the last one kept stay too."""
+def _truncate(scores: np.ndarray, best: np.float32, sampling: Sampling) -> None:
+    """Min-p, then top-k, then top-p, as in vLLM. Ties with the last score kept stay too."""
     has_top_k = 0 < sampling.top_k < len(scores)
-    floor = np.float32(np.log(sampling.min_p) if sampling.min_p else -np.inf)
+    floor = best + np.float32(np.log(sampling.min_p) if sampling.min_p else -np.inf)
     if has_top_k or sampling.top_p < 1:
-        kept = np.sort(scores[scores >= max(floor, -_NEGLIGIBLE)])
+        kept = np.sort(scores[scores >= max(floor, best - _NEGLIGIBLE)])
         if has_top_k and sampling.top_k < len(kept):
             kept = kept[np.searchsorted(kept, kept[-sampling.top_k]) :]
-        mass_up_to = np.cumsum(np.exp(kept), dtype=np.float64)
+        mass_up_to = np.cumsum(np.exp(kept - best), dtype=np.float64)
         num_dropped = np.searchsorted(mass_up_to, (1 - sampling.top_p) * mass_up_to[-1], side="right")
         floor = kept[min(num_dropped, len(kept) - 1)]
     if floor > -np.inf:

@@ -34,7 +34,7 @@ def _score_row(row: Row, logits: np.ndarray, support: list[int], mode: str) -> t
     outside = scores = row.scores(logits)
     support_probs: list[float] = []
     if support:
-        probs = np.exp(scores, dtype=np.float64)
+        probs = np.exp(scores - scores.max(), dtype=np.float64)
         support_probs = (probs[support] / probs.sum()).tolist()
         outside = scores.copy()
         outside[support] = -np.inf

@@ -14,11 +14,11 @@ from outrider.sched.model_card import ModelCard
 FRONT, SCHEDULER, SAMPLER = "front", "scheduler", "sampler"
 
 
-class _Part(msgspec.Struct, frozen=True, array_like=True):
+class _Part(msgspec.Struct, array_like=True):
     pass
 
 
-class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
+class _Message(msgspec.Struct, array_like=True, tag=True):
     pass
 
 
@@ -50,7 +50,7 @@ class RequestSpec(_Part):
     id: int  # unique for its client
     prompt: list[int]
     max_tokens: int
-    sampling: Sampling = Sampling()
+    sampling: Sampling = msgspec.field(default_factory=Sampling)
     stop: list[str] = []
     include_stop: bool = False
     skip_special_tokens: bool = True

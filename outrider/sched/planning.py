@@ -92,7 +92,7 @@ class Planner:
         request, first = grant.request, grant.end_position
         self._moves += self.pool.compaction(request.blocks, first, [first + guess for guess in path])
         request.num_computed = first + len(path)
-        self.pool.resize(request.blocks, max(request.num_computed, len(request.tokens)))
+        self.pool.resize(request.blocks, min(len(request.tokens), len(request.blocks) * self.pool.block_size))
 
     def take_moves(self) -> list[tuple[int, int]]:
         """They go with the next step, so they are made before any block that they touch is written again."""

@@ -27,9 +27,8 @@ def generate(
 
     from outrider import LLM, Chat
 
-    sampling = {
-        "max_tokens": max(_DEFAULT_MAX_TOKENS, SamplingParams(**{"max_tokens": None} | sampling).min_tokens)
-    } | sampling
+    min_tokens = SamplingParams.model_validate({"max_tokens": None} | sampling).min_tokens  # fails before any loading
+    sampling.setdefault("max_tokens", max(_DEFAULT_MAX_TOKENS, min_tokens))
     text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
     with LLM(config) as llm:
         is_chat = bool(llm.info.card.chat_templates) and not raw

@@ -184,7 +184,7 @@ def _each(name: str, value: Any, prompts: list[Any]) -> Sequence[Any]:
 def _chats(messages: Messages, options: dict[str, Any]) -> list[Chat]:
     conversations = messages if messages and isinstance(messages[0], list) else [messages]
     try:
-        return [Chat(messages=conversation, **options) for conversation in conversations]
+        return [Chat.model_validate({"messages": conversation, **options}) for conversation in conversations]
     except ValidationError as error:
         raise InvalidRequestError(describe_invalid(error)) from None
 

@@ -46,7 +46,7 @@ class Preparer:
         return self._card.max_model_len * max(map(len, self.tokenizer.get_vocab()))
 
     def default_params(self, **fields: Any) -> SamplingParams:
-        return SamplingParams(**self._card.default_sampling | fields)
+        return SamplingParams.model_validate(self._card.default_sampling | fields)
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) > self._max_prompt_length:

@@ -1,0 +1,95 @@
+"""A private Ray stays on loopback, and nothing of it outlives its user."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from outrider import LLM, ConfigError
+from tests.support.cluster import kill_tree, wait_until
+
+SCRIPT = """
+import gc, sys
+from outrider import LLM, SamplingParams, StructuredOutputsParams
+llm = LLM(sys.argv[1], placement="fused")
+llm.generate("hi", SamplingParams(structured_outputs=StructuredOutputsParams(regex="a")), use_tqdm=False)
+print("ready", flush=True)
+ending = input()
+if ending == "collect":
+    del llm
+    gc.collect()
+    input()
+while ending == "interrupt":
+    llm.generate("hi", SamplingParams(max_tokens=400), use_tqdm=False)
+"""
+# Every Python process of the Ray records the hosts that it looks up or connects to.
+AUDIT = """
+import os, sys
+def record(event, arguments):
+    address = arguments if event == "socket.getaddrinfo" else arguments[1] if event == "socket.connect" else None
+    if isinstance(address, tuple) and address[0]:
+        with open(os.environ["HOSTS_LOG"], "a") as log:
+            print(address[0], file=log)
+sys.addaudithook(record)
+"""
+
+
+def is_loopback(host):
+    if host == "localhost":
+        return True
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("ending", ["exit", "interrupt", "collect"])
+def test_a_private_ray_stays_on_this_machine_and_leaves_nothing(tiny_model, tmp_path, ending):
+    home, hosts = tmp_path / "home", tmp_path / "hosts"
+    home.mkdir()
+    (tmp_path / "sitecustomize.py").write_text(AUDIT)
+    env = os.environ | {"HOME": str(home), "PYTHONPATH": str(tmp_path), "HOSTS_LOG": str(hosts)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-c", SCRIPT, tiny_model()], env=env, start_new_session=True, **pipes
+    ) as user:
+        try:
+            assert "ready\n" in iter(user.stdout.readline, "")
+            children = psutil.Process(user.pid).children(recursive=True)
+            sockets = [
+                socket for process in [psutil.Process(user.pid), *children] for socket in process.net_connections()
+            ]
+            assert len(children) >= 5 and sockets
+            assert all(
+                is_loopback(address.ip) for socket in sockets for address in (socket.laddr, socket.raddr) if address
+            )
+            print(ending, file=user.stdin, flush=True)
+            if ending == "interrupt":
+                os.killpg(user.pid, signal.SIGINT)  # as a terminal does
+            wait_until(lambda: not any(map(is_alive, children)))
+            if ending == "collect":
+                assert user.poll() is None
+            else:
+                user.wait(60)
+        finally:
+            kill_tree(user.pid)
+    assert all(map(is_loopback, hosts.read_text().split()))
+    assert not (home / ".ray").exists()
+
+
+def test_a_failed_start_is_one_clear_error_and_leaves_nothing(tiny_model):
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(ConfigError, match="too little memory"):
+        LLM(tiny_model(), kv_cache_memory_bytes=10**15)
+    wait_until(lambda: not any(map(is_alive, set(psutil.Process().children(recursive=True)) - before)))

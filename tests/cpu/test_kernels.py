@@ -1,0 +1,175 @@
+"""The kernels against torch in float64. `test_variants.py` runs this file again for each lesser instruction set."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from outrider.devices.cpu.backend import CpuBackend
+from outrider.devices.cpu.kernels.isa import HAS_BF16_DOT, ISA
+from outrider.models.backend import AttentionSpec
+from outrider.models.batch import FlatBatch, Span
+
+ROUNDED = [False, True] if HAS_BF16_DOT else [False]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def relative_error(result, exact):
+    return float((result.double() - exact).norm() / exact.norm())
+
+
+def assert_rows_are_independent(make_module, x):
+    """Any slice of the batch, on any number of threads, has the bits that it has in the whole."""
+    whole = make_module(1)(x)
+    for num_threads in (1, 2, 3):
+        module = make_module(num_threads)
+        for count in (1, 2, 3, 5, 6, 7, 13, 14, 15, 29, len(x) - 3):
+            assert torch.equal(module(x[3 : 3 + count]), whole[3 : 3 + count])
+    return whole
+
+
+@pytest.mark.skipif("EXPECTED_ISA" not in os.environ, reason="only when a variant is forced")
+def test_the_forced_variant_is_in_use():
+    assert ISA.name == os.environ["EXPECTED_ISA"]
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (37, 109), (530, 1031)])
+@pytest.mark.parametrize(
+    ("dtype", "options", "tolerance"),
+    [
+        (torch.float32, {}, 1e-6),
+        (torch.float16, {}, 1e-6),
+        (torch.bfloat16, {}, 1e-6),
+        (torch.bfloat16, {"bfloat16_inputs": HAS_BF16_DOT}, 3e-3),
+        (torch.bfloat16, {"int8": True}, 1.2e-2),
+    ],
+)
+def test_linear(shape, dtype, options, tolerance):
+    weight, bias, x = torch.randn(shape).to(dtype), torch.randn(shape[0]).to(dtype), torch.randn(45, shape[1])
+    result = assert_rows_are_independent(lambda threads: CpuBackend(threads, **options).linear(weight, bias), x)
+    assert relative_error(result, F.linear(x.double(), weight.double(), bias.double())) < tolerance
+
+
+def test_every_finite_float16_weight_is_read_exactly():
+    weights = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    weights = weights[weights.isfinite()]
+    assert torch.equal(CpuBackend(1).linear(weights[:, None], None)(torch.ones(1, 1))[0], weights.float())
+
+
+def test_linear_takes_strided_and_empty_inputs():
+    linear, wide = CpuBackend(2).linear(torch.randn(9, 20), None), torch.randn(6, 60)
+    for view in (wide[:, 7:27], wide[:, ::3], wide[::2, :20]):
+        assert torch.equal(linear(view), linear(view.contiguous()))
+    assert linear(wide[:0, :20]).shape == (0, 9)
+
+
+@pytest.mark.parametrize("width", [3, 109, 4099])
+@pytest.mark.parametrize("centered", [False, True])
+def test_norm(width, centered):
+    gain, bias, x = torch.randn(width), torch.randn(width) if centered else None, 3 * torch.randn(45, width) + 1
+    result = assert_rows_are_independent(lambda threads: CpuBackend(threads).norm(gain, bias, 1e-5, centered), x)
+    if centered:
+        exact = F.layer_norm(x.double(), [width], gain.double(), bias.double(), 1e-5)
+    else:
+        exact = F.rms_norm(x.double(), [width], gain.double(), 1e-5)
+    assert relative_error(result, exact) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [
+        ("silu", F.silu),
+        ("gelu", F.gelu),
+        ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
+        ("relu", F.relu),
+        ("tanh", torch.tanh),
+        ("sigmoid", torch.sigmoid),
+    ],
+)
+def test_activation(name, reference):
+    x = torch.randn(45, 4099) * torch.logspace(-3, 3, 45)[:, None]
+    result = assert_rows_are_independent(lambda threads: CpuBackend(threads).activation(name), x)
+    torch.testing.assert_close(result, reference(x.double()).float(), rtol=2e-6, atol=1e-6)
+
+
+def exact_attention(spec, queries, keys, values):
+    group = spec.num_heads // spec.num_kv_heads
+    keys, values = (x.double().repeat_interleave(group, dim=1) for x in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * spec.scale
+    if spec.softcap:
+        scores = torch.tanh(scores / spec.softcap) * spec.softcap
+    age = torch.arange(len(keys))[:, None] - torch.arange(len(keys))
+    scores = scores.masked_fill((age < 0) | (age >= (spec.window or len(keys))), -np.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+
+
+class Attention:
+    def __init__(self, spec, rounded, num_threads, length=150):
+        self.cache = CpuBackend(num_threads, rounded).new_cache([spec], num_blocks=12, max_slots=200)
+        generator = torch.Generator().manual_seed(1)
+        heads = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)
+        self.inputs = [torch.randn(length, count, spec.head_size, generator=generator) for count in heads]
+
+    def __call__(self, *spans):
+        """A span's tokens say which rows of `inputs` it holds."""
+        batch = FlatBatch(spans)
+        self.cache.begin(batch)
+        return self.cache.attend(0, *(x[batch.tokens] for x in self.inputs))
+
+
+SPECS = [
+    AttentionSpec(6, 2, 12, 0.3, None, None),
+    AttentionSpec(2, 2, 64, 0.125, 37, None),
+    AttentionSpec(5, 1, 70, 0.2, 3, 1.5),
+]
+BLOCKS = [7, 2, 9, 0, 4]
+
+
+@pytest.mark.parametrize("rounded", ROUNDED)
+@pytest.mark.parametrize("spec", SPECS)
+def test_attention_in_any_chunks_and_company(spec, rounded):
+    attention = Attention(spec, rounded, 1)
+    whole = attention(Span(range(150), 0, range(5), ()))
+    assert relative_error(whole, exact_attention(spec, *attention.inputs)) < (6e-3 if rounded else 1e-6)
+    for num_threads, chunk in ((1, 1), (2, 7), (3, 33)):
+        attention = Attention(spec, rounded, num_threads)
+        for start in range(0, 150, chunk):
+            rows = range(start, min(start + chunk, 150))
+            result = attention(Span([5, 6, 7], 0, [11], ()), Span(rows, start, BLOCKS, ()))
+            assert torch.equal(result[3:], whole[rows])
+
+
+@pytest.mark.parametrize("rounded", ROUNDED)
+@pytest.mark.parametrize("spec", SPECS)
+def test_a_tree_row_has_the_bits_of_its_own_chain(spec, rounded):
+    trunk, random = 55, np.random.default_rng(0)
+    parents = [trunk - 1 + int(random.integers(max(0, node - 3), node + 1)) for node in range(24)]
+    attention = Attention(spec, rounded, 2)
+    first = attention(Span(range(trunk + 10), 0, BLOCKS, (), parents[:10]))
+    result = torch.cat([first, attention(Span(range(trunk + 10, trunk + 24), trunk + 10, BLOCKS, (), parents))])
+    for slot in range(trunk, trunk + 24):
+        path = [slot]
+        while path[0] >= trunk:
+            path.insert(0, parents[path[0] - trunk])
+        chain = Attention(spec, rounded, 1)(Span([*range(trunk - 1), *path, 149], 0, BLOCKS, ()))
+        assert torch.equal(result[slot], chain[-2])
+
+    def address(slot):
+        return BLOCKS[slot // 32] * 32 + slot % 32
+
+    attention.cache.move([(address(slot), address(place)) for place, slot in enumerate(path, trunk - 1)])
+    assert torch.equal(attention(Span([149], trunk - 1 + len(path), BLOCKS, ()))[0], chain[-1])
+
+
+def test_a_request_that_overflowed_does_not_spoil_its_blocks_next_owner():
+    spoiler, clean = Attention(SPECS[0], False, 1), Attention(SPECS[0], False, 1)
+    for x in spoiler.inputs:
+        x[100:] = np.nan
+    spoiler(Span(range(100, 132), 0, [0], ()))
+    assert torch.equal(spoiler(Span(range(5), 0, [0], ())), clean(Span(range(5), 0, [0], ())))

@@ -1,0 +1,60 @@
+"""The lookup drafters against brute force."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from outrider.drafters.base import DraftStream
+from outrider.drafters.ngram import NgramDrafter, confidence_of_match
+from outrider.drafters.suffix import SuffixDrafter
+from outrider.sched.messages import Join, Sampling, Update
+
+
+def stream_of(tokens, salt=None, key=0):
+    stream = DraftStream(key, Join(Sampling(), num_prompt_tokens=1, cache_salt=salt))
+    stream.apply(Update(key, list(tokens)))
+    return stream
+
+
+def guessed(drafter, stream, path=()):
+    return [guess.token for guess in drafter.guess([(stream, path)])[0]]
+
+
+TOKENS = st.lists(st.sampled_from([0, 1, 0xD800, 200_000]), max_size=25)
+
+
+@settings(max_examples=500)
+@given(TOKENS.filter(bool), TOKENS, st.integers(1, 3), st.integers(3, 6))
+def test_ngram_follows_the_latest_of_the_longest_matches(tokens, path, shortest, longest):
+    text = tokens + path
+    matches = [
+        (length, end)
+        for length in range(shortest, longest + 1)
+        for end in range(length, len(text))
+        if text[end - length : end] == text[-length:]
+    ]
+    expected = [(text[end], confidence_of_match(length)) for length, end in sorted(matches)[-1:]]
+    guesses = NgramDrafter(shortest, longest).guess([(stream_of(tokens), tuple(path))])[0]
+    assert [(guess.token, guess.confidence) for guess in guesses] == expected
+
+
+def test_suffix_follows_the_earlier_reply_that_matches_best():
+    drafter = SuffixDrafter(1, 16)
+    drafter.forget(stream_of([1, 2, 3, 4, 50]))
+    drafter.forget(stream_of([9, 9, 3, 4, 60]))
+    assert guessed(drafter, stream_of([7, 2, 3]), path=(4,)) == [50]
+    assert guessed(drafter, stream_of([7, 7, 3, 4])) == [60]
+    assert guessed(drafter, stream_of([4, 60])) == []
+
+
+def test_suffix_keeps_tenants_apart():
+    drafter = SuffixDrafter(1, 16)
+    drafter.forget(stream_of([1, 2, 3, 4], salt="a"))
+    assert [guessed(drafter, stream_of([1, 2, 3], salt)) for salt in ("a", "b", None)] == [[4], [], []]
+
+
+def test_suffix_forgets_the_oldest_replies():
+    drafter = SuffixDrafter(1, 16, archive_tokens=100)
+    for first in range(0, 1000, 10):
+        drafter.forget(stream_of(range(first, first + 10)))
+    remembered = [first for first in range(0, 1000, 10) if guessed(drafter, stream_of([first, first + 1]))]
+    assert 9 <= len(remembered) <= 20 and remembered == list(range(remembered[0], 1000, 10))

@@ -1,0 +1,69 @@
+"""Reply text: token bytes, split characters and stop strings."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from outrider.sched.reply_text import ReplyText
+from outrider.sched.vocabulary import Vocabulary
+from tests.support.tiny import make_tokenizer
+
+
+def feed(pieces, stops=(), include_stop=False):
+    text, chunks, stop = ReplyText(list(stops), include_stop), [], None
+    for piece in pieces:
+        stop = text.add(piece, may_stop=True)
+        chunks.append(text.take())
+        if stop:
+            break
+    text.flush()
+    return [*chunks, text.take()], stop
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(st.text("abé", max_size=3), max_size=12),
+    st.lists(st.text("abé", min_size=1, max_size=4), max_size=3),
+    st.booleans(),
+)
+def test_text_ends_at_the_first_stop_however_it_is_cut(pieces, stops, include_stop):
+    whole = "".join(pieces)
+    expected, expected_stop = whole, None
+    for end in range(len(whole) + 1):
+        if found := [stop for stop in stops if whole[:end].endswith(stop)]:
+            expected_stop = max(found, key=len)
+            expected = whole[: end if include_stop else end - len(expected_stop)]
+            break
+    for cut in ([piece.encode() for piece in pieces], [bytes([byte]) for byte in whole.encode()]):
+        chunks, stop = feed(cut, stops, include_stop)
+        assert ("".join(chunks), stop) == (expected, expected_stop)
+
+
+def test_no_part_of_a_split_stop_is_sent_and_a_near_match_is_released():
+    assert feed([b"a<", b"/", b"s>b"], ["</s>"])[0] == ["a", "", "", ""]
+    assert feed([b"a<", b"/", b"p>"], ["</s>"])[0] == ["a", "", "</p>", ""]
+    assert feed([b"a<", b"/"], ["</s>"])[0] == ["a", "", "</"]
+
+
+def test_split_characters_and_runs_of_replacement_characters_keep_arriving():
+    data = "🐎漢".encode() + "\ufffd".encode() * 50 + b"\xff" * 50
+    chunks, _ = feed(bytes([byte]) for byte in data)
+    assert "".join(chunks) == data.decode(errors="replace")
+    assert all(any(chunks[start : start + 4]) for start in range(len(data) - 4))
+
+
+@pytest.mark.parametrize("text", ["the quick fox", " 🐎 漢字\n\ttab\x00é", "<|im_start|>x"])
+def test_byte_level_pieces_spell_the_text(text):
+    tokenizer = make_tokenizer().backend_tokenizer
+    vocabulary = Vocabulary.from_tokenizer(tokenizer, 320)
+    assert b"".join(vocabulary.pieces[token] for token in tokenizer.encode(text).ids) == text.encode()
+    assert (vocabulary.special_ids, vocabulary.pieces[319]) == ({0, 1}, b"")
+
+
+def test_sentencepiece_pieces_keep_their_spaces_and_bytes():
+    tokenizer = Tokenizer(models.BPE({"▁go": 0, "ing": 1, "<0xC3>": 2, "<0xA9>": 3, "▁▁": 4}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    pieces, tokens = Vocabulary.from_tokenizer(tokenizer, 5).pieces, [1, 0, 1, 4, 2, 3]
+    assert b"".join(pieces[token] for token in tokens).decode() == tokenizer.decode(tokens) == "ing going  é"

@@ -1,0 +1,180 @@
+"""Drives the scheduler with made-up workers: no model, no threads, and any order of delivery."""
+
+import collections
+import functools
+import random
+import zlib
+
+from outrider.actors.sampler import judge
+from outrider.sched import messages as m
+from outrider.sched.draft import ROOT, Draft
+from outrider.sched.lane import SchedulerSpec
+from outrider.sched.model_card import ModelCard
+from outrider.sched.scheduler import Scheduler
+
+EOS, BLOCK_SIZE, MAX_MODEL_LEN = 0, 4, 48
+
+
+@functools.cache
+def card():
+    from tests.support.tiny import VOCAB_SIZE, make_tokenizer
+
+    return ModelCard(make_tokenizer().backend_tokenizer.to_str(), {}, {}, VOCAB_SIZE, MAX_MODEL_LEN, (EOS,), {})
+
+
+def next_token(context):
+    """The made-up target. It depends on every token before, so any slip in the cache shows."""
+    return zlib.crc32(repr(list(context)).encode()) % 23
+
+
+def plain_reply(spec, model=next_token):
+    tokens = []
+    while len(tokens) < spec.max_tokens and not (tokens and tokens[-1] in spec.sampling.end_tokens):
+        tokens.append(model(spec.prompt + tokens))
+    return tokens
+
+
+class Worker:
+    def __init__(self, simulation, address, incarnation):
+        self.simulation, self.address, self.incarnation = simulation, address, incarnation
+        self.tokens = {}
+
+    def send(self, to, message):
+        self.simulation.post(self.address, self.incarnation, to, message)
+
+    def update(self, update):
+        if update.join:
+            self.tokens[update.key] = []
+        self.tokens[update.key] += update.new_tokens
+        return self.tokens[update.key]
+
+    def handle(self, message):
+        if isinstance(message, m.Forget):
+            for update in message.updates:
+                del self.tokens[update.key]
+        else:
+            self.work(message)
+
+
+class FakeScorer(Worker):
+    """Its cache holds tokens, and it reads each row's context back through the block list."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.cache, self.blocks = {}, collections.defaultdict(list)
+
+    def work(self, call):
+        for source, target in call.moves:
+            self.cache[target] = self.cache[source]
+        num_rows = sum(item.end_position - item.first_position + len(item.draft) for item in call.items)
+        assert 0 < num_rows <= self.simulation.spec.max_num_batched_tokens
+        verdicts = [judge(self.score(item), self.simulation.random) for item in call.items]
+        self.simulation.post(m.SAMPLER, 0, m.SCHEDULER, m.Verdicts(call.step, verdicts, m.Timing(0.01, 0.0)))
+
+    def score(self, item):
+        tokens, blocks = self.update(item.update), self.blocks[item.update.key]
+        blocks[item.num_kept_blocks :] = item.new_blocks
+
+        def address(slot):
+            return blocks[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE
+
+        rows = tokens[item.first_position : item.end_position] + item.draft.tokens
+        for slot, token in enumerate(rows, item.first_position):
+            self.cache[address(slot)] = token
+        if item.end_position < len(tokens):
+            return m.ItemScores(item.update.key)
+        context = [self.cache[address(slot)] for slot in range(item.end_position)]
+        picks = (self.simulation.model([*context, *path]) for path in item.draft.paths())
+        return m.ItemScores(item.update.key, item.draft, dict(enumerate(map(m.RowScore, picks))))
+
+
+class FakeProposer(Worker):
+    """Drafts random trees in which each guess is right with the probability `accuracy`."""
+
+    def work(self, call):
+        if isinstance(call, m.ProposerSetup):
+            self.send(m.SCHEDULER, m.ProposerReady(["fake"]))
+        else:
+            drafts = {
+                item.update.key: self.draft(self.update(item.update), item.max_depth, call) for item in call.items
+            }
+            self.send(m.SCHEDULER, m.Drafts(call.step, drafts))
+
+    def draft(self, tokens, max_depth, call):
+        generator, paths, parents = self.simulation.random, [()], []
+        for _ in range(call.max_size):
+            parent = generator.randrange(len(paths)) if call.trees and generator.random() < 0.5 else len(paths) - 1
+            right = self.simulation.model([*tokens, *paths[parent]])
+            path = (*paths[parent], right if generator.random() < self.simulation.accuracy else generator.randrange(23))
+            if len(path) <= max_depth and path not in paths:
+                paths.append(path)
+                parents.append(parent + ROOT)
+        return Draft([path[-1] for path in paths[1:]], parents, [0] * len(parents))
+
+
+class Simulation:
+    def __init__(self, seed=0, num_scorers=1, num_blocks=12, accuracy=0.7, model=next_token, model_card=None, **spec):
+        self.random = random.Random(seed)
+        self.accuracy, self.model, self.now = accuracy, model, 0.0
+        self.links = collections.defaultdict(collections.deque)
+        self.events = collections.defaultdict(list)
+        self.workers = {}
+        self._ready = m.ScorerReady(
+            model_card or card(), m.Capabilities("fake", BLOCK_SIZE, True), num_blocks, {1: 0.01, 16: 0.011}
+        )
+        addresses = [*(f"scorer/{index}" for index in range(num_scorers)), "proposer/0"]
+        self.spec = SchedulerSpec(addresses, **{"num_speculative_tokens": 5} | spec)
+        self.scheduler = Scheduler(self.spec, functools.partial(self.post, m.SCHEDULER, 0), lambda: self.now)
+        for address in addresses:
+            self.start(address)
+        self.settle()
+
+    def start(self, address, incarnation=0):
+        worker = (FakeScorer if address.startswith("scorer") else FakeProposer)(self, address, incarnation)
+        self.workers[address] = worker
+        if isinstance(worker, FakeScorer):
+            worker.send(m.SCHEDULER, self._ready)
+        worker.send(m.SCHEDULER, m.Started(m.ActorInfo("here", "cpu", 1)))
+
+    def replace(self, address):
+        """What the old worker has sent may still arrive, but what was sent to it is lost."""
+        incarnation = self.workers[address].incarnation
+        self.tell(m.Lost(address, incarnation, m.Failure("service", "killed")), m.FRONT)
+        self.links.pop((m.SCHEDULER, 0, address), None)
+        self.start(address, incarnation + 1)
+
+    def post(self, sender, incarnation, to, message):
+        self.links[sender, incarnation, to].append(m.encode(m.Envelope(sender, incarnation, to, message)))
+
+    def tell(self, message, sender="client"):
+        self.scheduler.handle(m.Envelope(sender, 0, m.SCHEDULER, message))
+
+    def deliver_one(self, repeat=False, skip=None):
+        """Each link keeps its order, and the links race."""
+        busy = [link for link, queue in self.links.items() if queue and link[2] != skip]
+        if not busy:
+            return False
+        envelope = m.decode_envelope(self.links[self.random.choice(busy)].popleft())
+        if envelope.to == m.SCHEDULER:
+            for _ in range(1 + (repeat and isinstance(envelope.message, m.Drafts | m.Verdicts))):
+                self.scheduler.handle(envelope)
+        elif envelope.to != m.FRONT:
+            self.workers[envelope.to].handle(envelope.message)
+        elif isinstance(envelope.message, m.ToClient):
+            for event in envelope.message.events:
+                self.events[event.id].append(event)
+        return True
+
+    def settle(self, skip=None):
+        for _ in range(100_000):
+            if not self.deliver_one(skip=skip):
+                return
+        raise AssertionError("the messages never stop")
+
+    def status(self):
+        self.tell(m.StatusQuery(-1))
+        self.settle()
+        return self.events.pop(-1)[0].status
+
+    def tokens(self, id_):
+        return [token for event in self.events[id_] for token in event.tokens]

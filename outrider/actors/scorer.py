@@ -27,7 +27,8 @@ class Scorer:
         self._last_step = 0
         leaders(np.zeros(1, np.float32), 1)  # compiles now, and not during the first request
         pass_seconds = runner.measure_passes() if spec.measures_passes else {1: 1.0}
-        send(m.SCHEDULER, m.ScorerReady(runner.card, runner.capabilities, runner.num_blocks, pass_seconds))
+        ready = m.ScorerReady(runner.card, runner.capabilities, runner.num_blocks, pass_seconds, runner.max_idle_blocks)
+        send(m.SCHEDULER, ready)
 
     def handle(self, envelope: m.Envelope) -> None:
         match envelope.message:

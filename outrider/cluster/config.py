@@ -67,6 +67,10 @@ class Config(_Frozen):
     """The most rows in a step."""
     kv_cache_memory_bytes: PositiveInt | None = None
     """The most memory for the target's cache. By default, half of what is free."""
+    enable_prefix_caching: bool = True
+    """Reuse what was computed for earlier requests that began with the same tokens."""
+    prefix_cache_memory_bytes: PositiveInt = 10**9
+    """The most memory that each model keeps for prefixes which no request is using."""
     num_threads: PositiveInt | None = None
     """CPU threads for each model. By default, one for each core."""
     served_model_name: str | None = None

@@ -15,6 +15,7 @@ from outrider.errors import ConfigError
 from outrider.models.batch import Span
 from outrider.sched.blocks import BlockPool
 from outrider.sched.costs import PassCosts
+from outrider.sched.prefixes import Lease, PrefixCache
 from outrider.sched.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -27,10 +28,14 @@ _UNLIKELY = -1e4  # the logit of a token that only the target has
 class _Cached:
     """A request's slots: committed tokens, then the guesses of its last step."""
 
-    blocks: list[int] = field(default_factory=list)
+    lease: Lease
     num_committed: int = 0
     slot_of_path: dict[Path, int] = field(default_factory=dict)
     parent_slots: list[int] = field(default_factory=list)
+
+    @property
+    def blocks(self) -> list[int]:
+        return self.lease.blocks
 
     @property
     def num_slots(self) -> int:
@@ -43,7 +48,8 @@ class DraftModel(Drafter):
     def __init__(self, runner: "ModelRunner") -> None:
         self.costs = PassCosts(runner.measure_passes(), runner.max_rows)
         self._runner = runner
-        self._pool = BlockPool(runner.num_blocks, runner.capabilities.block_size)
+        self._pool = BlockPool(runner.num_blocks, runner.capabilities.block_size, runner.max_idle_blocks)
+        self._prefixes = PrefixCache(self._pool)
         self._cached: dict[int, _Cached] = {}
 
     def pair_with(self, vocabulary: Vocabulary) -> None:
@@ -62,11 +68,14 @@ class DraftModel(Drafter):
     def num_unread(self, stream: DraftStream) -> int | None:
         if len(stream.tokens) > self._runner.card.max_model_len:
             return None
-        cached = self._cached.get(stream.key) or _Cached()
+        cached = self._cached_for(stream)
+        if not cached.blocks:
+            return len(stream.tokens) - self._prefixes.num_cached(cached.lease, len(stream.tokens) - 1)
         return len(stream.tokens) - cached.num_committed - len(self._accepted_slots(stream, cached))
 
     def forget(self, stream: DraftStream) -> None:
-        self._pool.resize(self._cached.pop(stream.key, _Cached()).blocks, 0)
+        if cached := self._cached.pop(stream.key, None):
+            self._prefixes.release(cached.lease)
 
     def guess(self, places: Sequence[tuple[DraftStream, Path]]) -> list[list[Guess]]:
         guesses: dict[tuple[int, Path], list[Guess]] = {}
@@ -76,6 +85,9 @@ class DraftModel(Drafter):
         batch: list[tuple[DraftStream, list[Path], Span]] = []
         num_rows = 0
         for stream, paths in paths_of_stream.items():
+            if self._shares_unread_prefix(stream, [other for other, _, _ in batch]):
+                guesses |= self._run(batch)
+                batch, num_rows = [], 0
             for answered, span in self._spans(stream, paths):
                 if num_rows + len(span.tokens) > self._runner.max_rows:
                     guesses |= self._run(batch)
@@ -85,12 +97,27 @@ class DraftModel(Drafter):
         guesses |= self._run(batch)
         return [guesses.get((stream.key, path), []) for stream, path in places]
 
+    def _cached_for(self, stream: DraftStream) -> _Cached:
+        if stream.key not in self._cached:
+            self._cached[stream.key] = _Cached(Lease(stream.tokens, stream.cache_salt))
+        return self._cached[stream.key]
+
+    def _shares_unread_prefix(self, stream: DraftStream, others: list[DraftStream]) -> bool:
+        lease, limit = self._cached_for(stream).lease, len(stream.tokens) - 1
+        return not lease.blocks and any(
+            self._prefixes.will_gain(lease, limit, self._cached[other.key].lease) for other in others
+        )
+
     def _spans(self, stream: DraftStream, paths: list[Path]) -> list[tuple[list[Path], Span]]:
         """The rows that answer as many of `paths` as fit, in spans no longer than a pass."""
-        cached = self._cached.setdefault(stream.key, _Cached())
+        cached = self._cached_for(stream)
         tokens: list[int] = []
         answered: list[Path] = []
         if paths[0] == ():
+            if not cached.blocks:
+                if len(stream.tokens) > self._prefixes.room(cached.lease, len(stream.tokens) - 1):
+                    return []
+                cached.num_committed = self._prefixes.start(cached.lease, len(stream.tokens) - 1)
             self._keep_accepted(stream, cached)
             if len(stream.tokens) > self._pool.room(cached.blocks):
                 return []
@@ -133,6 +160,9 @@ class DraftModel(Drafter):
         if not batch:
             return {}
         logits = self._runner.forward([span for _, _, span in batch])[:, : self._target_vocab_size]
+        for stream, _, span in batch:
+            # The last committed token may be read again, so its block is not final.
+            self._prefixes.publish(self._cached[stream.key].lease, min(span.num_slots, len(stream.tokens) - 1))
         if missing := self._target_vocab_size - logits.shape[1]:
             logits = np.pad(logits, ((0, 0), (0, missing)), constant_values=_UNLIKELY)
         places = [(stream, path) for stream, paths, _ in batch for path in paths]

@@ -42,6 +42,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 256
     kv_cache_memory_bytes: int | None = None
+    prefix_cache_bytes: int = 0  # for what no request holds; 0 turns prefix caching off
     num_threads: int | None = None
     hf_overrides: dict[str, Any] = {}
     chat_template: str | None = None

@@ -32,7 +32,9 @@ class ModelRunner:
         except (ConfigError, TypeError, AttributeError) as error:
             raise ConfigError(f"Outrider cannot run {name} ({config.model_type}): {error}") from error
         max_slots = self.card.max_model_len + self.max_rows
-        self.num_blocks = self._size_cache(spec, backend.block_bytes(stock.attention_layers), backend.free_bytes())
+        block_bytes = backend.block_bytes(stock.attention_layers)
+        self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes
+        self.num_blocks = self._size_cache(spec, block_bytes, backend.free_bytes())
         self.cache = backend.new_cache(stock.attention_layers, self.num_blocks, max_slots)
         layout = stock.layout()
         fused = layout and backend.fuse(layout, self.cache, self.max_rows)
@@ -65,7 +67,7 @@ class ModelRunner:
                 f"and there is {_gb(budget)}, enough for {budget // block_bytes * block_size} tokens. "
                 "Lower max_model_len or raise kv_cache_memory_bytes"
             )
-        return min(budget // block_bytes, (per_request + 1) * spec.max_num_seqs)
+        return min(budget // block_bytes, (per_request + 1) * spec.max_num_seqs + self.max_idle_blocks)
 
     def _find_fault(self, stock: StockModel) -> str | None:
         """A token-mixing layer that we missed would leak one request into another, so try two together."""

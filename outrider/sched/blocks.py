@@ -1,20 +1,29 @@
 """Hands out the blocks of one paged cache."""
 
 import heapq
+from collections import Counter, OrderedDict
 
 
 class BlockPool:
-    """Lowest numbers first, so that memory which was never needed is never touched."""
+    """Lowest numbers first, so that memory which was never needed is never touched.
 
-    def __init__(self, num_blocks: int, block_size: int) -> None:
+    A published block outlives its holders. It is then idle: free, but the last to be taken, oldest first.
+    """
+
+    def __init__(self, num_blocks: int, block_size: int, max_idle: int = 0) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
+        self.max_idle = max_idle
         self._returned: list[int] = []
         self._num_touched = 0
+        self._num_holders: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._block_of_digest: dict[bytes, int] = {}
+        self._digest_of_block: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        return self.num_blocks - self._num_touched + len(self._returned)
+        return self.num_blocks - len(self._num_holders)
 
     def room(self, blocks: list[int]) -> int:
         """The most slots that `blocks` can grow to."""
@@ -25,9 +34,9 @@ class BlockPool:
         assert num_slots <= self.room(blocks)
         needed = -(-num_slots // self.block_size)
         while len(blocks) > needed:
-            heapq.heappush(self._returned, blocks.pop())
+            self.drop(blocks.pop())  # last first, so that a text is evicted from its end
         while len(blocks) < needed:
-            blocks.append(self._take())
+            blocks.append(self.take())
 
     def compaction(self, blocks: list[int], first_slot: int, slots: list[int]) -> list[tuple[int, int]]:
         """The copies, between slot addresses, that put the rising `slots` in a row from `first_slot`."""
@@ -37,8 +46,42 @@ class BlockPool:
 
         return [(address(slot), address(place)) for place, slot in enumerate(slots, first_slot) if slot != place]
 
-    def _take(self) -> int:
-        if self._returned:
-            return heapq.heappop(self._returned)
-        self._num_touched += 1
-        return self._num_touched - 1
+    def take(self) -> int:
+        if not self._returned and self._num_touched < self.num_blocks:
+            self._num_touched += 1
+            return self.hold(self._num_touched - 1)
+        if not self._returned:
+            self._evict(next(iter(self._idle)))
+        return self.hold(heapq.heappop(self._returned))
+
+    def hold(self, block: int) -> int:
+        self._idle.pop(block, None)
+        self._num_holders[block] += 1
+        return block
+
+    def is_held(self, block: int) -> bool:
+        return block in self._num_holders
+
+    def drop(self, block: int) -> None:
+        self._num_holders[block] -= 1
+        if self._num_holders[block]:
+            return
+        del self._num_holders[block]
+        if block not in self._digest_of_block:
+            heapq.heappush(self._returned, block)
+            return
+        self._idle[block] = None
+        if len(self._idle) > self.max_idle:
+            self._evict(next(iter(self._idle)))
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """From now on nothing may write to the block. Of two with one digest, the first stays."""
+        if digest not in self._block_of_digest:
+            self._block_of_digest[digest], self._digest_of_block[block] = block, digest
+
+    def find(self, digest: bytes) -> int | None:
+        return self._block_of_digest.get(digest)
+
+    def _evict(self, block: int) -> None:
+        del self._idle[block], self._block_of_digest[self._digest_of_block.pop(block)]
+        heapq.heappush(self._returned, block)

@@ -77,7 +77,7 @@ class Lane:
         spec = context.spec
         self.address = address
         self.copies = Copies(with_grammar=False)
-        pool = BlockPool(scorer.num_blocks, scorer.capabilities.block_size)
+        pool = BlockPool(scorer.num_blocks, scorer.capabilities.block_size, scorer.max_idle_blocks)
         self.planner = Planner(pool, context.waiting, spec.max_num_batched_tokens, spec.max_num_seqs)
         self._context = context
         self._trees = scorer.capabilities.trees and spec.adaptive
@@ -124,11 +124,16 @@ class Lane:
             progress = request.commit(verdict, len(grant.draft))
             delivered = verdict.path[: len(progress.tokens)]
             self.planner.settle(grant, delivered)
+            if not verdict.failure:
+                self.planner.publish(request)
             if verdict.failure and not request.finish_reason:
                 request.fail(verdict.failure)
             stats.totals["generation_tokens"] += len(progress.tokens)
             if was_reading and progress.tokens:
                 stats.totals["prompt_tokens"] += len(request.spec.prompt)
+                if self.planner.prefixes.is_enabled:
+                    stats.totals["prefix_cache_queries"] += len(request.spec.prompt)
+                    stats.totals["prefix_cache_hits"] += progress.num_cached_tokens
             if grant.draft:
                 stats.count_draft(grant.draft, delivered, step.drafters)
             yield request, progress

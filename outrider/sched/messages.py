@@ -134,6 +134,7 @@ class ScorerReady(_Message):
     capabilities: Capabilities
     num_blocks: int
     pass_seconds: dict[int, float]  # by number of rows
+    max_idle_blocks: int = 0  # that prefix caching may keep; 0 turns it off
 
 
 class ProposerSetup(_Message):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from outrider.sched.blocks import BlockPool
 from outrider.sched.draft import NO_DRAFT, Draft
+from outrider.sched.prefixes import PrefixCache
 from outrider.sched.request import Request
 
 
@@ -51,6 +52,7 @@ class Planner:
 
     def __init__(self, pool: BlockPool, waiting: Queue, max_rows: int, max_running: int) -> None:
         self.pool = pool
+        self.prefixes = PrefixCache(pool)
         self.max_rows = max_rows
         self.running: list[Request] = []  # most urgent first
         self._waiting = waiting
@@ -60,6 +62,17 @@ class Planner:
     def idle(self) -> list[Request]:
         return [request for request in self.running if not request.in_flight]
 
+    def num_cached(self, request: Request) -> int:
+        return self.prefixes.num_cached(request.lease, request.max_cached_tokens)
+
+    def is_reading_prefix_of(self, request: Request) -> bool:
+        """If so, the request does better to wait than to compute the same rows, as samples of one prompt would."""
+        return any(
+            self.prefixes.will_gain(request.lease, request.max_cached_tokens, other.lease)
+            for other in self.running
+            if other.num_uncomputed > 1
+        )
+
     def admit(self) -> bool:
         """Starts the first waiting request, if the cache holds all its tokens and still has a block for each other."""
         request = self._waiting.peek()
@@ -67,8 +80,12 @@ class Planner:
             return False
         if sum(other.num_uncomputed - 1 for other in self.running) >= self.max_rows:  # enough prompt to read
             return False
-        if self.pool.room([]) < len(request.tokens) + len(self.running) * self.pool.block_size:
+        room = self.prefixes.room(request.lease, request.max_cached_tokens)
+        if room < len(request.tokens) + len(self.running) * self.pool.block_size or self.is_reading_prefix_of(request):
             return False
+        request.num_computed = self.prefixes.start(request.lease, request.max_cached_tokens)
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = request.num_computed
         self.pool.resize(request.blocks, len(request.tokens))
         bisect.insort(self.running, self._waiting.pop())
         return True
@@ -94,6 +111,10 @@ class Planner:
         request.num_computed = first + len(path)
         self.pool.resize(request.blocks, max(request.num_computed, len(request.tokens)))
 
+    def publish(self, request: Request) -> None:
+        """Offers its settled rows to others. Their moves may be pending, but go ahead of any step that reads them."""
+        self.prefixes.publish(request.lease, request.num_computed)
+
     def take_moves(self) -> list[tuple[int, int]]:
         """They go with the next step, so they are made before any block that they touch is written again."""
         moves, self._moves = self._moves, []
@@ -101,7 +122,7 @@ class Planner:
 
     def release(self, request: Request) -> None:
         self.running.remove(request)
-        self.pool.resize(request.blocks, 0)
+        self.prefixes.release(request.lease)
         request.num_computed, request.in_flight = 0, False
 
     def _make_room(self, request: Request) -> bool:

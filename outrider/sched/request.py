@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from outrider.errors import Failure
 from outrider.outputs import FinishReason
 from outrider.sched.messages import Progress, Ranked, RequestSpec, Verdict
+from outrider.sched.prefixes import Lease
 from outrider.sched.reply_text import ReplyText
 from outrider.sched.vocabulary import Vocabulary
 
@@ -28,9 +29,11 @@ class Request:
         self.stop_reason: str | int | None = None
         self.failure: Failure | None = None
         self.prompt_logprobs: list[list[Ranked]] = []
+        self.num_cached_tokens: int | None = None  # of its prompt, when it first started
         # Where it stands on its scorer.
         self.num_computed = 0
-        self.blocks: list[int] = []
+        self.lease = Lease(self.tokens, spec.cache_salt)
+        self.blocks = self.lease.blocks
         self.in_flight = False
         self._vocabulary = vocabulary
         self._eos_ids = eos_ids
@@ -57,6 +60,11 @@ class Request:
         wanted = self.spec.sampling.prompt_logprobs is not None and self.num_output_tokens == 0
         return len(self.prompt_logprobs) + 1 if wanted else None
 
+    @property
+    def max_cached_tokens(self) -> int:
+        """The rows after these must be computed, for their logits."""
+        return (self.prompt_logprobs_from or len(self.tokens)) - 1
+
     def constrain(self, grammar: "Grammar") -> None:
         self.grammar, self.grammar_state = grammar, grammar.start()
 
@@ -80,7 +88,10 @@ class Request:
         if tokens:
             prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
         logprobs = verdict.logprobs[: len(tokens)]
-        return Progress(self.spec.id, tokens, self.text.take(), num_drafted, logprobs, prompt_logprobs)
+        text, num_cached = self.text.take(), self.num_cached_tokens or 0
+        return Progress(
+            self.spec.id, tokens, text, num_drafted, logprobs, prompt_logprobs, num_cached_tokens=num_cached
+        )
 
     def fail(self, failure: Failure) -> None:
         self.finish_reason, self.failure = "error", failure

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from outrider.errors import Failure
 from outrider.sched import messages as m
+from outrider.sched.admission import admit
 from outrider.sched.constraints import Constraints
 from outrider.sched.lane import Context, Lane, ProposerLink, SchedulerSpec
 from outrider.sched.model_card import ModelCard
@@ -86,7 +87,7 @@ class Scheduler:
 
     def _advance(self) -> None:
         lanes = list(self._lanes.values())
-        while any(lane.planner.admit() for lane in sorted(lanes, key=lambda lane: len(lane.planner.running))):
+        while (request := self._context.waiting.peek()) and admit(request, [lane.planner for lane in lanes]):
             pass
         proposers = list(self._proposers.values())
         for index, lane in enumerate(lanes):

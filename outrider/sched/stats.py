@@ -9,6 +9,7 @@ from outrider.sched.draft import Draft
 class Stats:
     def __init__(self) -> None:
         self.totals = Counter(dict.fromkeys(("steps", "prompt_tokens", "generation_tokens", "preemptions"), 0))
+        self.totals.update(prefix_cache_queries=0, prefix_cache_hits=0)  # in prompt tokens
         self.seconds = dict.fromkeys(("drafting", "masks", "pass", "logits", "messages"), 0.0)
         self._num_drafts = 0
         self._accepted_by_position: Counter[int] = Counter()

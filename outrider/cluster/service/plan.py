@@ -53,6 +53,7 @@ def make_plan(config: Config) -> Plan:
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
         kv_cache_memory_bytes=config.kv_cache_memory_bytes,
+        prefix_cache_bytes=_prefix_cache_bytes(config),
         num_threads=config.num_threads,
         hf_overrides=config.hf_overrides,
         chat_template=_read_template(config.chat_template),
@@ -83,9 +84,14 @@ def _drafter_spec(config: Config, device: str) -> DrafterSpec:
             quantization="int8",  # a drafter cannot change a reply
             max_model_len=config.max_model_len,
             max_num_seqs=config.max_num_seqs,
+            prefix_cache_bytes=_prefix_cache_bytes(config),
             num_threads=config.num_threads,
         )
     return DrafterSpec(speculation.method, model, speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+
+
+def _prefix_cache_bytes(config: Config) -> int:
+    return config.prefix_cache_memory_bytes if config.enable_prefix_caching else 0
 
 
 def _read_template(template: str | None) -> str | None:

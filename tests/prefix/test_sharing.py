@@ -1,0 +1,62 @@
+"""The pool and the planner, on made-up tokens."""
+
+from outrider.sched.admission import admit
+from outrider.sched.blocks import BlockPool
+from outrider.sched.messages import RequestSpec
+from outrider.sched.planning import Planner, Queue
+from outrider.sched.prefixes import Lease, PrefixCache
+from outrider.sched.request import Request
+
+
+def leave(cache, tokens):
+    lease = Lease(tokens, None)
+    cache.start(lease, len(tokens))
+    cache.pool.resize(lease.blocks, len(tokens))
+    cache.publish(lease, len(tokens))
+    cache.release(lease)
+
+
+def cached(cache, tokens, salt=None):
+    return cache.num_cached(Lease(tokens, salt), len(tokens))
+
+
+def test_a_block_matches_only_after_the_same_tokens_and_salt():
+    cache = PrefixCache(BlockPool(8, 2, max_idle=8))
+    leave(cache, [1, 2, 3, 4, 5])
+    leave(cache, [7, 8])
+    assert [cached(cache, tokens) for tokens in ([1, 2, 3, 4, 5, 6], [7, 8, 3, 4], [3, 4])] == [4, 2, 0]
+    assert cached(cache, [1, 2], salt="") == cached(cache, [1, 2], salt="None") == 0
+
+
+def test_the_least_recently_used_text_is_evicted_from_its_end():
+    cache = PrefixCache(BlockPool(100, 1, max_idle=4))
+    for tokens in ([1, 2], [3, 4], [1, 2], [5]):
+        leave(cache, tokens)
+    assert [cached(cache, tokens) for tokens in ([1, 2], [3, 4], [5])] == [2, 1, 1]
+    assert cache.pool.num_free == 100
+    for token in range(10, 50):
+        leave(cache, [token])
+    assert cache.pool.take() <= 4  # memory beyond the cap was never touched
+
+
+def test_a_held_block_is_never_evicted():
+    cache = PrefixCache(BlockPool(3, 1, max_idle=3))
+    leave(cache, [1, 2])
+    first, second = Lease([1, 2], None), Lease([1, 2], None)
+    assert cache.start(first, 2) == cache.start(second, 2) == 2
+    cache.release(first)
+    for token in range(10, 15):
+        leave(cache, [token])
+    assert cached(cache, [1, 2]) == 2 and cache.pool.num_free == 1
+
+
+def test_admission_follows_the_prefix_until_its_scorer_is_much_busier():
+    waiting = Queue()
+    other, holder = planners = [Planner(BlockPool(99, 2, max_idle=9), waiting, 99, 99) for _ in range(2)]
+    leave(holder.prefixes, [1, 2, 3, 4])
+    for key in range(12):
+        waiting.push(Request(key, "client", RequestSpec(key, [1, 2, 3, 4, 5], 1), None, ()))
+    for _ in range(9):
+        assert admit(waiting.peek(), planners)
+    assert not other.running
+    assert admit(waiting.peek(), planners) and len(other.running) == 1

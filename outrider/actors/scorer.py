@@ -27,8 +27,8 @@ class Scorer:
         self._last_step = 0
         leaders(np.zeros(1, np.float32), 1)  # compiles now, and not during the first request
         pass_seconds = runner.measure_passes() if spec.measures_passes else {1: 1.0}
-        ready = m.ScorerReady(runner.card, runner.capabilities, runner.num_blocks, pass_seconds, runner.max_idle_blocks)
-        send(m.SCHEDULER, ready)
+        sharing = (runner.max_idle_blocks, runner.num_states, runner.max_idle_states)
+        send(m.SCHEDULER, m.ScorerReady(runner.card, runner.capabilities, runner.num_blocks, pass_seconds, *sharing))
 
     def handle(self, envelope: m.Envelope) -> None:
         match envelope.message:
@@ -71,7 +71,7 @@ class Scorer:
         if end == len(stream.tokens):
             wanted += range(end - 1 - first, end - first + len(item.draft))
         tree = [end + parent for parent in item.draft.parents]
-        return Span(stream.tokens[first:end] + item.draft.tokens, first, blocks, wanted, tree)
+        return Span(stream.tokens[first:end] + item.draft.tokens, first, blocks, wanted, tree, item.state)
 
     def _score_item(self, item: m.ScoreItem, logits: np.ndarray) -> m.ItemScores:
         stream = self._streams[item.update.key]

@@ -15,7 +15,8 @@ from outrider.errors import ConfigError
 from outrider.models.batch import Span
 from outrider.sched.blocks import BlockPool
 from outrider.sched.costs import PassCosts
-from outrider.sched.prefixes import Lease, PrefixCache
+from outrider.sched.prefixes import Lease
+from outrider.sched.states import prefix_cache
 from outrider.sched.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class DraftModel(Drafter):
         self.costs = PassCosts(runner.measure_passes(), runner.max_rows)
         self._runner = runner
         self._pool = BlockPool(runner.num_blocks, runner.capabilities.block_size, runner.max_idle_blocks)
-        self._prefixes = PrefixCache(self._pool)
+        self._prefixes = prefix_cache(self._pool, runner.num_states, runner.max_idle_states)
         self._cached: dict[int, _Cached] = {}
 
     def pair_with(self, vocabulary: Vocabulary) -> None:
@@ -89,6 +90,8 @@ class DraftModel(Drafter):
                 guesses |= self._run(batch)
                 batch, num_rows = [], 0
             for answered, span in self._spans(stream, paths):
+                settled = min(span.num_slots, len(stream.tokens) - 1)
+                span.state = self._prefixes.use_state(self._cached[stream.key].lease, settled)
                 if num_rows + len(span.tokens) > self._runner.max_rows:
                     guesses |= self._run(batch)
                     batch, num_rows = [], 0
@@ -128,6 +131,8 @@ class DraftModel(Drafter):
         max_slots = min(self._pool.room(cached.blocks), cached.num_committed + self._runner.max_rows // 2)
         max_depth = self._runner.card.max_model_len - cached.num_committed
         for path in filter(None, paths):
+            if not self._runner.capabilities.trees and cached.slot_of_path.get(path[:-1]) != cached.num_slots - 1:
+                continue
             if path[:-1] in cached.slot_of_path and len(path) <= max_depth and cached.num_slots < max_slots:
                 cached.slot_of_path[path] = cached.num_slots
                 cached.parent_slots.append(cached.slot_of_path[path[:-1]])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from outrider.models.batch import FlatBatch
 from outrider.models.layout import DecoderLayout
+from outrider.models.recurrence import Recurrence, StateCache
 from outrider.sched.messages import Capabilities
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
@@ -53,7 +54,14 @@ class Backend(Protocol):
     def block_bytes(self, layers: Sequence[AttentionSpec]) -> int: ...
 
     def new_cache(self, layers: Sequence[AttentionSpec], num_blocks: int, max_slots: int) -> PagedCache:
-        """`max_slots` bounds the slots of one request."""
+        """`max_slots` bounds the slots of one request. There may be no layers."""
 
-    def fuse(self, layout: DecoderLayout, cache: PagedCache, /, max_rows: int) -> Forward | None:
+    def state_bytes(self, recurrences: Sequence[Recurrence]) -> int:
+        """Of one slot, without the inputs of its unsettled rows."""
+
+    def new_states(self, recurrences: Sequence[Recurrence], num_slots: int) -> StateCache: ...
+
+    def fuse(
+        self, layout: DecoderLayout, cache: PagedCache, /, max_rows: int, states: StateCache | None = None
+    ) -> Forward | None:
         """The whole pass without the framework between its operations, if the backend has one."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outrider.sched.messages import StateUse
+
 
 @dataclass(slots=True)
 class Span:
@@ -17,6 +19,7 @@ class Span:
     # A request's last slots, old or new, may form a tree: this gives the parent slot of each of them.
     # The slots before the tree are its trunk, where a slot's number is its position.
     tree: Sequence[int] = ()
+    state: StateUse | None = None  # for a recurrent model, whose trees must be chains
 
     @property
     def num_slots(self) -> int:

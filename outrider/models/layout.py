@@ -1,7 +1,7 @@
 """Names the parts of plain pre-norm decoders, so that a backend can run a whole pass as one piece."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,12 +12,13 @@ class LayerLayout:
     attention_norm: nn.Module
     qkv: tuple[nn.Module, ...]  # three linear layers, or one that gives all three
     attention_out: nn.Module
-    mlp_norm: nn.Module
-    up: tuple[nn.Module, ...]  # the layer to activate, then the one that multiplies it, if any
-    activation: nn.Module
-    down: nn.Module
+    mlp_norm: nn.Module | None = None
+    up: tuple[nn.Module, ...] = ()  # the layer to activate, then the one that multiplies it, if any; or both in one
+    activation: nn.Module | None = None
+    down: nn.Module | None = None
     query_norm: nn.Module | None = None
     key_norm: nn.Module | None = None
+    mixer: nn.Module | None = None  # a `ScalarDecayMixer` in place of attention, between `qkv` and `attention_out`
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class DecoderLayout:
     layers: list[LayerLayout]
     final_norm: nn.Module
     head: nn.Module
+    branch_scale: float = 1.0  # of all that is added to the residual
+    logit_scale: float = 1.0
 
 
 def _llama(decoder: Any, head: nn.Module) -> DecoderLayout:
@@ -64,8 +67,51 @@ def _gpt2(decoder: Any, head: nn.Module) -> DecoderLayout:
     return DecoderLayout(lambda tokens, at: decoder.wte(tokens) + decoder.wpe(at), None, layers, decoder.ln_f, head)
 
 
+def _mixer_layer(norm: nn.Module, mixer: Any) -> LayerLayout:
+    return LayerLayout(norm, (mixer.stock.in_proj,), mixer.stock.out_proj, mixer=mixer)
+
+
+def _mamba2(decoder: Any, head: nn.Module) -> DecoderLayout:
+    layers = [_mixer_layer(layer.norm, layer.mixer) for layer in decoder.layers]
+    return DecoderLayout(lambda tokens, _: decoder.embeddings(tokens), None, layers, decoder.norm_f, head)
+
+
+def _hybrid_layer(layer: Any, mlp_norm: nn.Module, up: tuple[Any, ...], activation: Any, down: Any) -> LayerLayout:
+    if attention := getattr(layer, "self_attn", None):
+        qkv = (attention.q_proj, attention.k_proj, attention.v_proj)
+        mixing = LayerLayout(layer.input_layernorm, qkv, attention.o_proj)
+    else:
+        mixing = _mixer_layer(layer.input_layernorm, layer.mamba)
+    return replace(mixing, mlp_norm=mlp_norm, up=up, activation=activation, down=down)
+
+
+def _granite_hybrid(decoder: Any, head: nn.Module) -> DecoderLayout | None:
+    config = decoder.config
+    if config.num_local_experts:
+        return None
+    layers = []
+    for layer in decoder.layers:
+        mlp, norm = layer.shared_mlp, layer.post_attention_layernorm
+        layers.append(_hybrid_layer(layer, norm, (mlp.input_linear,), mlp.activation, mlp.output_linear))
+    return DecoderLayout(
+        lambda tokens, _: decoder.embed_tokens(tokens) * config.embedding_multiplier,
+        decoder.rotary_emb.table() if decoder.rotary_emb else None,
+        layers,
+        decoder.norm,
+        head,
+        config.residual_multiplier,
+        logit_scale(config),
+    )
+
+
+def logit_scale(config: Any) -> float:
+    return getattr(config, "lm_head_multiplier", 1.0) / getattr(config, "logits_scaling", 1.0)
+
+
 # By model type, since other families have the same parts and small differences in how they join them.
+_READERS: dict[str, Callable[[Any, nn.Module], DecoderLayout | None]]
 _READERS = {"llama": _llama, "mistral": _llama, "qwen2": _llama, "qwen3": _llama, "gpt2": _gpt2}
+_READERS |= {"mamba2": _mamba2, "granitemoehybrid": _granite_hybrid}
 
 
 def find_layout(decoder: Any, head: nn.Module) -> DecoderLayout | None:

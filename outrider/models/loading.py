@@ -20,6 +20,7 @@ _SAMPLING_DEFAULTS = {
     "max_new_tokens": "max_tokens",
 }
 _FALLBACK_CONTEXT = 2048
+_RECURRENT_CONTEXT = 1 << 17  # a model without attention has no limit of its own
 
 
 def _from_pretrained(loader: Any, spec: ModelSpec, **options: Any) -> Any:
@@ -76,7 +77,11 @@ def _read_generation_config(spec: ModelSpec, config: Any) -> dict[str, Any]:
 
 
 def _longest_context(config: Any) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or _FALLBACK_CONTEXT
+    config = config.get_text_config()
+    is_recurrent = set(getattr(config, "layer_types", None) or ()) == {"linear_attention"}
+    return getattr(config, "max_position_embeddings", None) or (
+        _RECURRENT_CONTEXT if is_recurrent else _FALLBACK_CONTEXT
+    )
 
 
 def within_own_context(spec: ModelSpec, config: Any) -> ModelSpec:

@@ -12,12 +12,15 @@ from transformers import AttentionInterface
 from outrider.errors import ConfigError
 from outrider.models.backend import AttentionSpec, Backend, PagedCache
 from outrider.models.batch import FlatBatch
-from outrider.models.layout import DecoderLayout, find_layout
+from outrider.models.layout import DecoderLayout, find_layout, logit_scale
+from outrider.models.mixers import Scan, Scans, swap_mixers
+from outrider.models.recurrence import StateCache
 from outrider.models.rerouting import Rerouting
 from outrider.models.swapping import swap_modules
 
 _Attend = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+_RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "hybrid"}
 
 
 def _attention(
@@ -36,7 +39,11 @@ class StockModel:
         self._model = model
         self._decoder = model.get_decoder()
         self._config = config = model.config.get_text_config()
-        if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        self._scans = Scans()
+        swap_mixers(self._decoder, backend, self._scans)
+        self.recurrences = self._scans.recurrences
+        known = _LAYER_TYPES | _RECURRENT_LAYER_TYPES if self.recurrences else _LAYER_TYPES
+        if unknown := set(getattr(config, "layer_types", None) or ()) - known:
             raise ConfigError(f"it has {' and '.join(sorted(unknown))} layers")
         head = model.get_output_embeddings()
         self._head = backend.linear(head.weight, head.bias)
@@ -53,15 +60,20 @@ class StockModel:
         return find_layout(self._decoder, self._head)
 
     @torch.inference_mode()
-    def forward(self, batch: FlatBatch, cache: PagedCache) -> np.ndarray:
+    def forward(self, batch: FlatBatch, cache: PagedCache, states: StateCache | None = None) -> np.ndarray:
         cache.begin(batch)
+        if states:
+            states.begin(batch)
         layers = iter(range(len(self.attention_layers)))
         hidden = self._decode(
             torch.from_numpy(batch.tokens),
             torch.from_numpy(batch.positions),
             lambda queries, keys, values, _: cache.attend(next(layers), queries, keys, values),
+            states.scan if states else None,
         )
         logits = self._head(hidden[torch.from_numpy(batch.wanted)])
+        if (scale := logit_scale(self._config)) != 1:
+            logits *= scale
         if softcap := getattr(self._config, "final_logit_softcapping", None):
             logits = self._tanh(logits / softcap) * softcap
         return logits.numpy()
@@ -70,9 +82,11 @@ class StockModel:
     def reference(self, tokens: list[int]) -> np.ndarray:
         """One request through the model's own forward, masks and attention."""
         self._config._attn_implementation = "eager"
+        self._scans.run = None
         return self._model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
-    def _decode(self, tokens: Tensor, positions: Tensor, attend: _Attend) -> Tensor:
+    def _decode(self, tokens: Tensor, positions: Tensor, attend: _Attend, scan: Scan | None) -> Tensor:
+        self._scans.run = scan
         if self._config._attn_implementation != "outrider":
             self._config._attn_implementation = "outrider"
         with self._rerouting:
@@ -95,8 +109,11 @@ class StockModel:
             layers.append(AttentionSpec(num_heads, keys.shape[1], head_size, scale, window, options.get("softcap")))
             return torch.zeros(queries.shape)
 
-        self._decode(torch.zeros(2, dtype=torch.int64), torch.arange(2), record)
-        if not layers:
+        def skip_scan(index: int, inputs: Tensor) -> Tensor:
+            return torch.zeros(len(inputs), self.recurrences[index].num_channels)
+
+        self._decode(torch.zeros(2, dtype=torch.int64), torch.arange(2), record, skip_scan)
+        if not layers and not self.recurrences:
             raise ConfigError("it does not use transformers' attention interface")
         return layers
 

@@ -82,6 +82,10 @@ class BlockPool:
     def find(self, digest: bytes) -> int | None:
         return self._block_of_digest.get(digest)
 
+    def discard(self, digest: bytes) -> None:
+        if (block := self.find(digest)) is not None and block in self._idle:
+            self._evict(block)
+
     def _evict(self, block: int) -> None:
         del self._idle[block], self._block_of_digest[self._digest_of_block.pop(block)]
         heapq.heappush(self._returned, block)

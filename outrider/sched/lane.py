@@ -23,6 +23,7 @@ from outrider.sched.messages import (
 )
 from outrider.sched.planning import Grant, Planner, Queue
 from outrider.sched.request import Request
+from outrider.sched.states import prefix_cache
 from outrider.sched.stats import Stats
 
 
@@ -78,7 +79,8 @@ class Lane:
         self.address = address
         self.copies = Copies(with_grammar=False)
         pool = BlockPool(scorer.num_blocks, scorer.capabilities.block_size, scorer.max_idle_blocks)
-        self.planner = Planner(pool, context.waiting, spec.max_num_batched_tokens, spec.max_num_seqs)
+        prefixes = prefix_cache(pool, scorer.num_states, scorer.max_idle_states)
+        self.planner = Planner(pool, context.waiting, spec.max_num_batched_tokens, spec.max_num_seqs, prefixes)
         self._context = context
         self._trees = scorer.capabilities.trees and spec.adaptive
         self._budget = DraftBudget(PassCosts(scorer.pass_seconds, spec.max_num_batched_tokens), spec.adaptive)
@@ -192,6 +194,7 @@ class Lane:
             grant.draft,
             masks,
             request.prompt_logprobs_from,
+            self.planner.prefixes.use_state(request.lease, grant.end_position),
         )
 
     def _learn(self, step: _Scoring, message: Verdicts) -> None:

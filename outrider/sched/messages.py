@@ -135,6 +135,8 @@ class ScorerReady(_Message):
     num_blocks: int
     pass_seconds: dict[int, float]  # by number of rows
     max_idle_blocks: int = 0  # that prefix caching may keep; 0 turns it off
+    num_states: int = 0  # slots for recurrent states, if the model has any
+    max_idle_states: int = 0
 
 
 class ProposerSetup(_Message):
@@ -211,6 +213,23 @@ class Drafts(_Message):
     drafts: dict[int, Draft]
 
 
+MAX_UNSETTLED = 64  # rows of one request: the largest draft and the token before it
+
+
+class StateUse(_Part):
+    """How a pass moves a request's recurrent state from `position` up to `settled`.
+
+    Rows from `settled` on may be rejected, so they leave only their inputs in the slot. A later pass that starts
+    beyond `position` first replays the scan over as many of those as it skips.
+    """
+
+    source: int | None  # the slot to read; None at the start of a text
+    position: int
+    slot: int  # the slot to write
+    settled: int
+    saves: list[tuple[int, int]] = []  # positions on the way, each with the slot that gets a copy of the state there
+
+
 class ScoreItem(_Part):
     """Rows for the committed tokens from `first_position` up to `end_position`, then for the draft."""
 
@@ -222,6 +241,7 @@ class ScoreItem(_Part):
     draft: Draft = NO_DRAFT
     masks: bytes | None = None  # int32 words [1 + guesses, vocabulary / 32], a set bit for a legal token
     prompt_logprobs_from: int | None = None  # the first prompt position that still lacks them
+    state: StateUse | None = None
 
 
 class ScoreCall(_Message):

@@ -50,9 +50,11 @@ class Queue:
 class Planner:
     """The requests that hold cache blocks on one scorer."""
 
-    def __init__(self, pool: BlockPool, waiting: Queue, max_rows: int, max_running: int) -> None:
+    def __init__(
+        self, pool: BlockPool, waiting: Queue, max_rows: int, max_running: int, prefixes: PrefixCache | None = None
+    ) -> None:
         self.pool = pool
-        self.prefixes = PrefixCache(pool)
+        self.prefixes = prefixes or PrefixCache(pool)
         self.max_rows = max_rows
         self.running: list[Request] = []  # most urgent first
         self._waiting = waiting

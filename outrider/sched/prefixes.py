@@ -5,9 +5,10 @@ from array import array
 from dataclasses import dataclass, field
 
 from outrider.sched.blocks import BlockPool
+from outrider.sched.messages import StateUse
 
 
-@dataclass
+@dataclass(eq=False)
 class Lease:
     """What one request holds of a cache."""
 
@@ -58,6 +59,10 @@ class PrefixCache:
         lease.blocks += map(self.pool.hold, self._match(lease, limit))
         lease.num_published = len(lease.blocks)
         return len(lease.blocks) * self._block_size
+
+    def use_state(self, lease: Lease, settled: int) -> StateUse | None:
+        """For a recurrent model, what the request's next pass does with its state."""
+        return None
 
     def publish(self, lease: Lease, num_computed: int) -> None:
         while self.is_enabled and lease.num_published < num_computed // self._block_size:

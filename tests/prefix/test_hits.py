@@ -7,7 +7,7 @@ from tests.support.replies import BLOCK, ask, bits, local, random_tokens
 from tests.support.tiny import load_stock, stock_greedy
 
 
-@pytest.fixture(scope="module", params=["llama"])
+@pytest.fixture(scope="module", params=["llama", "mamba", "granitemoehybrid"])
 def family(request):
     return request.param
 

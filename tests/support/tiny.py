@@ -51,6 +51,41 @@ FAMILIES = {
     | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37, "shared_expert_intermediate_size": 21},
 }
 
+_MAMBA = {"hidden_size": 36, "state_size": 7, "num_hidden_layers": 2, "initializer_range": 0.3}
+_MAMBA2_LAYER = {
+    "mamba_n_heads": 6,
+    "mamba_d_head": 24,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 7,
+    "mamba_chunk_size": 16,
+}
+_MIXED = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+RECURRENT_FAMILIES = {
+    "mamba": _MAMBA | {"tie_word_embeddings": False},
+    "falcon_mamba": _MAMBA | {"tie_word_embeddings": False},
+    "mamba2": _MAMBA | {"num_heads": 4, "head_dim": 18, "n_groups": 2, "chunk_size": 16},
+    "jamba": _DECODER | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 3, "mamba_d_state": 7},
+    "bamba": _DECODER | _MAMBA2_LAYER | {"attn_layer_indices": [1]},
+    "zamba2": {name: value for name, value in _DECODER.items() if name != "head_dim"}
+    | {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"], "n_mamba_heads": 6}
+    | {"mamba_d_state": 7, "chunk_size": 16, "adapter_rank": 5, "use_mem_rope": True},
+    "falcon_h1": _DECODER
+    | _MAMBA2_LAYER
+    | {"mamba_d_ssm": 144, "mamba_rms_norm": True, "lm_head_multiplier": 0.7, "ssm_in_multiplier": 1.2}
+    | {"ssm_multipliers": [0.9, 1.1, 0.8, 1.2, 0.7]},
+    "granitemoehybrid": _DECODER
+    | _MAMBA2_LAYER
+    | _MIXED
+    | {"num_local_experts": 0, "shared_intermediate_size": 53, "residual_multiplier": 0.4, "logits_scaling": 1.5}
+    | {"embedding_multiplier": 2.0, "attention_multiplier": 0.3, "rms_norm_eps": 0.01},
+    "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 7, "conv_bias": True},
+    "qwen3_next": _DECODER
+    | _MIXED
+    | {"head_dim": 16, "linear_key_head_dim": 11, "linear_value_head_dim": 18}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_experts": 3, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 37, "shared_expert_intermediate_size": 21},
+}
+
 
 def make_tokenizer(corpus=_CORPUS):
     tokenizer = Tokenizer(models.BPE())
@@ -76,12 +111,15 @@ def save_model(folder, family="llama", dtype="float32", seed=0, noise=0.0, gener
     """With `noise`, the weights are a blurred copy of the seed's: a drafter that is right some of the time."""
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | overrides)
+        AutoConfig.for_model(family, **_COMMON | (FAMILIES | RECURRENT_FAMILIES).get(family, {}) | overrides)
     )
     with torch.no_grad():
         for weight in model.parameters():
             if weight.ndim == 1:  # gains and biases start out constant, which would hide a mix-up
                 weight += 0.1 * torch.randn_like(weight)
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):  # by default most states fade within a token or two
+                weight -= 4
         for weight in model.parameters():
             weight += noise * weight.std().nan_to_num() * torch.randn_like(weight)
     model.generation_config.update(**generation or {})

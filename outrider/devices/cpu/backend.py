@@ -14,10 +14,12 @@ from outrider.devices.cpu.kernels.attention import PAGE_TOKENS
 from outrider.devices.cpu.kernels.isa import HAS_BF16_DOT, ISA
 from outrider.devices.cpu.kernels.program import Team
 from outrider.devices.cpu.layers import Linear, Rowwise, padded_floats
+from outrider.devices.cpu.states import CpuStates, state_bytes
 from outrider.devices.cpu.weights import pack_panels
 from outrider.models.backend import Activation, AttentionSpec, Backend, Forward, PagedCache
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.layout import DecoderLayout
+from outrider.models.recurrence import Recurrence, StateCache
 from outrider.sched.messages import Capabilities
 
 _WIDENED = {torch.float32: formats.FLOAT32, torch.float16: formats.FLOAT16, torch.bfloat16: formats.BFLOAT16}
@@ -78,6 +80,14 @@ class CpuBackend:
     def new_cache(self, layers: Sequence[AttentionSpec], num_blocks: int, max_slots: int) -> PagedCache:
         return cache.CpuCache(self._team, layers, self._key_format, num_blocks, max_slots)
 
-    def fuse(self, layout: DecoderLayout, paged: PagedCache, /, max_rows: int) -> Forward | None:
-        assert isinstance(paged, cache.CpuCache)
-        return FusedPass(self._team, layout, paged, max_rows) if can_fuse(layout) else None
+    def state_bytes(self, recurrences: Sequence[Recurrence]) -> int:
+        return sum(map(state_bytes, recurrences))
+
+    def new_states(self, recurrences: Sequence[Recurrence], num_slots: int) -> StateCache:
+        return CpuStates(self._team, recurrences, num_slots)
+
+    def fuse(
+        self, layout: DecoderLayout, paged: PagedCache, /, max_rows: int, states: StateCache | None = None
+    ) -> Forward | None:
+        assert isinstance(paged, cache.CpuCache) and isinstance(states, CpuStates | None)
+        return FusedPass(self._team, layout, paged, max_rows, states) if can_fuse(layout) else None

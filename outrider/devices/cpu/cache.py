@@ -21,15 +21,20 @@ _TASKS_PER_THREAD = 4
 
 
 def _padded_head_size(layers: Sequence[AttentionSpec]) -> int:
-    return formats.round_up(max(layer.head_size for layer in layers), 32)
+    return formats.round_up(max((layer.head_size for layer in layers), default=1), 32)
 
 
 def _page_bytes(layers: Sequence[AttentionSpec], key_format: int) -> int:
     return 2 * PAGE_TOKENS * _padded_head_size(layers) * formats.WEIGHT_BYTES[key_format]
 
 
+def _num_pages(layers: Sequence[AttentionSpec]) -> int:
+    """Without attention, a block is one page that is never touched, and only names a prefix."""
+    return max(1, sum(layer.num_kv_heads for layer in layers))
+
+
 def block_bytes(layers: Sequence[AttentionSpec], key_format: int) -> int:
-    return sum(layer.num_kv_heads for layer in layers) * _page_bytes(layers, key_format)
+    return _num_pages(layers) * _page_bytes(layers, key_format)
 
 
 class CpuCache:
@@ -43,7 +48,7 @@ class CpuCache:
         self._key_format = key_format
         self._max_slots = max_slots
         self._memory = zero_pages(num_blocks * block_bytes(layers, key_format))
-        num_pages = sum(layer.num_kv_heads for layer in layers)
+        num_pages = _num_pages(layers)
         words = self._memory.view(np.int32).reshape(num_blocks, num_pages, 2, -1)
         self._keys = words[:, :, 0].reshape(num_blocks, num_pages, PAGE_TOKENS // PANEL, -1, PANEL)
         self._values = words[:, :, 1].reshape(

@@ -12,6 +12,7 @@ from outrider.devices.cpu.kernels.formats import packed_input_bytes
 from outrider.devices.cpu.kernels.program import Call, Program, Team
 from outrider.devices.cpu.layers import Linear, Rowwise, linear_call, rowwise_call
 from outrider.devices.cpu.memory import zero_pages
+from outrider.devices.cpu.states import CpuStates
 from outrider.models.batch import FlatBatch
 from outrider.models.layout import DecoderLayout
 
@@ -20,24 +21,28 @@ def can_fuse(layout: DecoderLayout) -> bool:
     """Not if a stock norm or activation had no replacement."""
     parts = [layout.final_norm]
     for layer in layout.layers:
-        parts += [layer.attention_norm, layer.mlp_norm, layer.activation]
-        parts += filter(None, (layer.query_norm, layer.key_norm))
+        parts += [layer.attention_norm]
+        parts += filter(None, (layer.mlp_norm, layer.activation, layer.query_norm, layer.key_norm))
     return all(isinstance(part, Rowwise) for part in parts)
 
 
 class FusedPass:
-    def __init__(self, team: Team, layout: DecoderLayout, cache: CpuCache, max_rows: int) -> None:
+    def __init__(
+        self, team: Team, layout: DecoderLayout, cache: CpuCache, max_rows: int, states: CpuStates | None = None
+    ) -> None:
         self._team = team
         self._layout: Any = layout  # its modules are this backend's
         self._cache = cache
+        self._states = states
         self._max_rows = max_rows
         head: Linear = self._layout.head
         layers = self._layout.layers
         self._hidden_size, self._vocab_size = head.in_features, head.out_features
         self._num_rows, self._num_wanted = np.zeros(1, np.int64), np.zeros(1, np.int64)
         self._wanted = np.zeros(max_rows, np.int64)
-        self._residual, self._wanted_residual = (self._buffer(layers[0].down.padded_width) for _ in range(2))
-        self._qkv = self._buffer(max(sum(part.padded_width for part in layer.qkv) for layer in layers))
+        self._residual, self._wanted_residual = (self._buffer(layers[0].attention_out.padded_width) for _ in range(2))
+        qkv_width = max(sum(part.padded_width for part in layer.qkv) for layer in layers)
+        self._qkv = self._buffer(2 * qkv_width if states else qkv_width)  # a mixer works beside its inputs
         self._up = self._buffer(max(sum(part.padded_width for part in layer.up) for layer in layers))
         self._attended = self._buffer(max(layer.attention_out.in_features for layer in layers))
         self._logits = self._buffer(head.padded_width)
@@ -52,12 +57,17 @@ class FusedPass:
     def __call__(self, batch: FlatBatch) -> np.ndarray:
         num_rows, num_wanted = len(batch.tokens), len(batch.wanted)
         embedded = self._layout.embed(torch.from_numpy(batch.tokens), torch.from_numpy(batch.positions))
-        self._residual[:num_rows, : self._hidden_size] = embedded.numpy()
+        self._residual[:num_rows, : self._hidden_size] = embedded.numpy() / self._layout.branch_scale
         self._wanted[:num_wanted] = batch.wanted
         self._num_rows[0], self._num_wanted[0] = num_rows, num_wanted
         self._cache.begin(batch)
+        if self._states:
+            self._states.begin(batch)
         self._team.run(self._program)
-        return self._logits[:num_wanted, : self._vocab_size]
+        logits = self._logits[:num_wanted, : self._vocab_size]
+        if self._layout.logit_scale != 1:
+            logits *= self._layout.logit_scale
+        return logits
 
     def _buffer(self, width: int) -> np.ndarray:
         width += 16  # rows a power of two apart would compete for the same cache sets
@@ -67,16 +77,23 @@ class FusedPass:
         calls: list[Call] = []
         rows, residual, picks = self._num_rows, self._residual, None
         copy = Rowwise(self._team, rowwise.COPY)
+        attention_layers = itertools.count()
         for index, layer in enumerate(self._layout.layers):
             calls += self._product(layer.attention_norm, residual, layer.qkv, self._qkv, rows)
-            calls += self._attention(index, layer)
+            calls += self._mixing(layer.mixer) if layer.mixer else self._attention(next(attention_layers), layer)
             if index == len(self._layout.layers) - 1:  # from here on, only rows that need logits matter
                 rows, residual, picks = self._num_wanted, self._wanted_residual, self._wanted
                 ends = _ends(self._residual, residual)
                 calls.append(rowwise_call(self._team, rowwise.COPY, self._hidden_size, rows=rows, picks=picks, **ends))
             calls += self._product(copy, self._attended, [layer.attention_out], residual, rows, adds=True, picks=picks)
+            if not layer.up:
+                continue
             calls += self._product(layer.mlp_norm, residual, layer.up, self._up, rows)
-            gate = 4 * layer.up[0].padded_width if len(layer.up) > 1 else 0
+            gate = (
+                4 * layer.up[0].padded_width
+                if len(layer.up) > 1
+                else 4 * (layer.up[0].out_features - layer.down.in_features)
+            )
             calls += self._product(
                 layer.activation, self._up, [layer.down], residual, rows, adds=True, multiplier_offset=gate
             )
@@ -98,9 +115,33 @@ class FusedPass:
             "out": self._inputs,
             "format": layers[0].format,
         }
+        preparing = before.call(layers[0].in_features, rows=rows, **packing, **options)
+        # The residual is kept divided by the branches' scale. A norm of it differs only in its epsilon.
+        preparing.record["epsilon"] /= self._layout.branch_scale**2
         return [
-            before.call(layers[0].in_features, rows=rows, **packing, **options),
+            preparing,
             linear_call(layers, rows=rows, inputs=self._inputs, out=out, out_stride=out.strides[0], adds_to_out=adds),
+        ]
+
+    def _mixing(self, mixer: Any) -> list[Call]:
+        """A row of `_qkv` holds gate, x and step, and then gets the convolved x, the step again and the scan's y."""
+        assert self._states
+        width, conv_width, num_heads = mixer.widths
+        starts = itertools.accumulate([*mixer.widths, conv_width, num_heads], initial=0)
+        gate, x, step, convolved, step_copy, y = (self._qkv[:, start:] for start in starts)
+        rows, strides = self._num_rows, dict.fromkeys(("input_stride", "out_stride"), self._qkv.strides[0])
+        group_size = width // len(mixer.group_norms)
+        groups = (self._attended[:, start:] for start in range(0, width, group_size))
+        to_y = y.ctypes.data - gate.ctypes.data
+        return [
+            *self._states.calls(mixer.conv, inputs=x, out=convolved, **strides),
+            rowwise_call(self._team, rowwise.COPY, num_heads, rows=rows, **_ends(step, step_copy)),
+            *self._states.calls(mixer.scan, inputs=convolved, out=y, **strides),
+            mixer.silu.call(width, rows=rows, multiplier_offset=to_y, **_ends(gate, self._attended)),
+            *(
+                norm.call(group_size, rows=rows, **_ends(group, group))
+                for norm, group in zip(mixer.group_norms, groups, strict=True)
+            ),
         ]
 
     def _attention(self, index: int, layer: Any) -> list[Call]:

@@ -43,6 +43,7 @@ class Rowwise(nn.Module):
         self._team = team
         self._function = function
         self._arguments = arguments
+        self.weight = torch.empty(0, dtype=torch.float32)  # some stock models read their dtype from it
         self._num_rows = np.zeros(1, np.int64)
         self._programs: dict[int, Program] = {}
 

@@ -1,0 +1,172 @@
+"""Recurrent token mixers on a flat batch. A stock mixer is recognised by its parts, whatever its family."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from outrider.errors import ConfigError
+from outrider.models.backend import Backend
+from outrider.models.recurrence import Recurrence
+
+Scan = Callable[[int, Tensor], Tensor]
+_UNIT_EPSILON = 1e-6  # of the delta rule's scaling of keys and queries to length 1
+
+
+class Scans:
+    """A model's recurrences. While `run` is None, its mixers run their stock forward, as a reference."""
+
+    def __init__(self) -> None:
+        self.recurrences: list[Recurrence] = []
+        self.run: Scan | None = None
+
+    def add(self, recurrence: Recurrence) -> int:
+        self.recurrences.append(recurrence)
+        return len(self.recurrences) - 1
+
+    def __call__(self, index: int, *parts: Tensor) -> Tensor:
+        assert self.run
+        return self.run(index, torch.cat(parts, dim=1) if len(parts) > 1 else parts[0])
+
+
+def _columns(num_channels: int, *parameters: Tensor) -> Tensor:
+    """Lays parameters side by side, and repeats a head's for each of its channels."""
+    columns = [part.detach().float().reshape(len(part), -1) for part in parameters]
+    return torch.cat([part.repeat_interleave(num_channels // len(part), dim=0) for part in columns], dim=1)
+
+
+def _decay_rates(stock: Any) -> Tensor:
+    return -stock.A_log.double().exp()
+
+
+class Mixer(nn.Module):
+    """Its linear layers and plain norms stay in the stock mixer, and are swapped there like any others."""
+
+    PARTS: tuple[str, ...]
+
+    def __init__(self, stock: Any, backend: Backend, scans: Scans) -> None:
+        super().__init__()
+        self.stock: Any = stock
+        self.scans = scans
+        self.silu = backend.activation("silu")
+        [conv] = (child for child in stock.children() if isinstance(child, nn.Conv1d))
+        activation = getattr(stock, "activation", None)
+        if activation not in (None, "silu", "swish") or conv.groups != conv.in_channels or conv.dilation != (1,):
+            raise ConfigError("its convolution is not depthwise and undilated, with SiLU or no activation")
+        width = conv.in_channels
+        parameters = _columns(width, torch.zeros(width) if conv.bias is None else conv.bias, conv.weight)
+        self.conv = scans.add(
+            Recurrence("conv_silu" if activation else "conv", parameters, conv.kernel_size[0] - 1, width)
+        )
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.scans.run is None:
+            return self.stock(hidden_states, *args, **kwargs)
+        return self.stock.out_proj(self.mix(hidden_states[0]))[None]
+
+    def mix(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class GatedConvMixer(Mixer):
+    PARTS = ("in_proj", "conv", "out_proj")
+
+    def mix(self, hidden: Tensor) -> Tensor:
+        gate_in, gate_out, x = self.stock.in_proj(hidden).chunk(3, dim=1)
+        return gate_out * self.scans(self.conv, gate_in * x)
+
+
+class SelectiveMixer(Mixer):
+    PARTS = ("in_proj", "conv1d", "x_proj", "dt_proj", "A_log", "D", "out_proj")
+
+    def __init__(self, stock: Any, backend: Backend, scans: Scans) -> None:
+        super().__init__(stock, backend, scans)
+        width, depth = stock.A_log.shape
+        parameters = _columns(width, stock.D, _decay_rates(stock))
+        self.scan = scans.add(Recurrence("selective", parameters, depth, 2 * (width + depth)))
+        self.step = backend.linear(stock.dt_proj.weight, stock.dt_proj.bias)
+        # The stock forward reads these weights itself, so they must not be swapped away.
+        stock.dt_proj = nn.ParameterDict(dict(stock.dt_proj.named_parameters()))
+
+    def mix(self, hidden: Tensor) -> Tensor:
+        stock = self.stock
+        x, gate = stock.in_proj(hidden).chunk(2, dim=1)
+        x = self.scans(self.conv, x)
+        step, b, c = stock.x_proj(x).split([stock.time_step_rank, stock.ssm_state_size, stock.ssm_state_size], dim=1)
+        if hasattr(stock, "dt_layernorm"):
+            step, b, c = stock.dt_layernorm(step), stock.b_layernorm(b), stock.c_layernorm(c)
+        return self.scans(self.scan, x, self.step(step), b, c) * self.silu(gate)
+
+
+class ScalarDecayMixer(Mixer):
+    PARTS = ("in_proj", "conv1d", "dt_bias", "A_log", "D", "norm", "n_groups", "out_proj")
+
+    def __init__(self, stock: Any, backend: Backend, scans: Scans) -> None:
+        super().__init__(stock, backend, scans)
+        width, norm = stock.intermediate_size, stock.norm
+        self.widths = [width, stock.conv_dim, stock.num_heads]  # gate, convolved, step
+        parameters = _columns(width, stock.D, _decay_rates(stock), stock.dt_bias)
+        shape = (stock.ssm_state_size, sum(self.widths[1:]), stock.num_heads, stock.n_groups)
+        self.scan = scans.add(Recurrence("scalar_decay", parameters, *shape, tuple(stock.time_step_limit)))
+        gains = (
+            norm.weight.split(getattr(norm, "group_size", width // stock.n_groups)) if hasattr(norm, "weight") else ()
+        )
+        self.group_norms = nn.ModuleList(backend.norm(gain, None, norm.variance_epsilon, False) for gain in gains)
+        self.gates_last = getattr(norm, "norm_before_gate", False)
+
+    def mix(self, hidden: Tensor) -> Tensor:
+        stock = self.stock
+        if hasattr(stock, "mup_vector"):
+            projected = stock.in_proj(hidden * stock.ssm_in_multiplier) * stock.mup_vector[0]
+        else:
+            projected = stock.in_proj(hidden)
+        gate, x, step = projected.split(self.widths, dim=1)
+        y, gate = self.scans(self.scan, self.scans(self.conv, x), step), self.silu(gate)
+        return self._normalize(y) * gate if self.gates_last else self._normalize(y * gate)
+
+    def _normalize(self, y: Tensor) -> Tensor:
+        if not self.group_norms:
+            return y
+        groups = y.chunk(len(self.group_norms), dim=1)
+        return torch.cat([norm(group) for norm, group in zip(self.group_norms, groups, strict=True)], dim=1)
+
+
+class DeltaMixer(Mixer):
+    PARTS = ("in_proj_qkvz", "in_proj_ba", "conv1d", "dt_bias", "A_log", "norm", "out_proj")
+
+    def __init__(self, stock: Any, backend: Backend, scans: Scans) -> None:
+        super().__init__(stock, backend, scans)
+        depth, num_heads = stock.head_k_dim, stock.num_v_heads
+        parameters = _columns(stock.value_dim, _decay_rates(stock), stock.dt_bias)
+        self.scan = scans.add(
+            Recurrence("delta", parameters, depth, stock.conv_dim + 2 * num_heads, num_heads, stock.num_k_heads)
+        )
+        self.key_norm, self.query_norm = (
+            backend.norm(torch.full((depth,), gain), None, _UNIT_EPSILON / depth, False)
+            for gain in (depth**-0.5, 1 / depth)
+        )
+        self.head_norm = backend.norm(stock.norm.weight, None, stock.norm.variance_epsilon, False)
+
+    def mix(self, hidden: Tensor) -> Tensor:
+        stock = self.stock
+        parts = stock.fix_query_key_value_ordering(stock.in_proj_qkvz(hidden[None]), stock.in_proj_ba(hidden[None]))
+        q, k, v, gate, beta, step = (part[0].flatten(1) for part in parts)
+        q, k, v = self.scans(self.conv, q, k, v).split([stock.key_dim, stock.key_dim, stock.value_dim], dim=1)
+        k, q = _by_head(self.key_norm, k, stock.head_k_dim), _by_head(self.query_norm, q, stock.head_k_dim)
+        y = self.scans(self.scan, v, k, q, step, beta)
+        return _by_head(self.head_norm, y, stock.head_v_dim) * self.silu(gate)
+
+
+def _by_head(norm: nn.Module, x: Tensor, head_size: int) -> Tensor:
+    return norm(x.unflatten(1, (-1, head_size))).flatten(1)
+
+
+def swap_mixers(parent: nn.Module, backend: Backend, scans: Scans) -> None:
+    for name, child in parent.named_children():
+        for kind in (GatedConvMixer, SelectiveMixer, ScalarDecayMixer, DeltaMixer):
+            if all(hasattr(child, part) for part in kind.PARTS):
+                setattr(parent, name, kind(child, backend, scans))
+                break
+        else:
+            swap_mixers(child, backend, scans)

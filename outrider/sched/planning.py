@@ -111,7 +111,8 @@ class Planner:
         request, first = grant.request, grant.end_position
         self._moves += self.pool.compaction(request.blocks, first, [first + guess for guess in path])
         request.num_computed = first + len(path)
-        self.pool.resize(request.blocks, max(request.num_computed, len(request.tokens)))
+        # Only shrinks: a block for the newest token may take a preemption, which is for the next plan to decide.
+        self.pool.resize(request.blocks, min(len(request.tokens), len(request.blocks) * self.pool.block_size))
 
     def publish(self, request: Request) -> None:
         """Offers its settled rows to others. Their moves may be pending, but go ahead of any step that reads them."""

@@ -142,6 +142,7 @@ class DraftModel(Drafter):
         tokens = [token if token < self._runner.card.vocab_size else 0 for token in tokens]
         # Cut from the end, so that the last span has all the rows that need logits.
         cuts = sorted({0, *range(len(tokens), 0, -self._runner.max_rows)})
+        spans: list[tuple[list[Path], Span]]
         spans = [([], Span(tokens[a:b], first_slot + a, cached.blocks, ())) for a, b in itertools.pairwise(cuts[:-1])]
         if not tokens:
             return spans

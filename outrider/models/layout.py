@@ -24,7 +24,7 @@ class LayerLayout:
 @dataclass(frozen=True)
 class DecoderLayout:
     embed: Callable[[Tensor, Tensor], Tensor]  # tokens, positions
-    rotations: tuple[Tensor, Tensor] | None  # cosines and sines, [positions, head size]
+    rotations: tuple[Tensor, Tensor] | None  # cosines and sines, [positions, rotated part of a head]
     layers: list[LayerLayout]
     final_norm: nn.Module
     head: nn.Module
@@ -85,6 +85,17 @@ def _hybrid_layer(layer: Any, mlp_norm: nn.Module, up: tuple[Any, ...], activati
     return replace(mixing, mlp_norm=mlp_norm, up=up, activation=activation, down=down)
 
 
+def _bamba(decoder: Any, head: nn.Module) -> DecoderLayout:
+    layers = []
+    for layer in decoder.layers:
+        mlp, norm = layer.feed_forward, layer.pre_ff_layernorm
+        layers.append(_hybrid_layer(layer, norm, (mlp.gate_proj, mlp.up_proj), mlp.act_fn, mlp.down_proj))
+    rotations = decoder.rotary_emb.table()
+    return DecoderLayout(
+        lambda tokens, _: decoder.embed_tokens(tokens), rotations, layers, decoder.final_layernorm, head
+    )
+
+
 def _granite_hybrid(decoder: Any, head: nn.Module) -> DecoderLayout | None:
     config = decoder.config
     if config.num_local_experts:
@@ -111,7 +122,7 @@ def logit_scale(config: Any) -> float:
 # By model type, since other families have the same parts and small differences in how they join them.
 _READERS: dict[str, Callable[[Any, nn.Module], DecoderLayout | None]]
 _READERS = {"llama": _llama, "mistral": _llama, "qwen2": _llama, "qwen3": _llama, "gpt2": _gpt2}
-_READERS |= {"mamba2": _mamba2, "granitemoehybrid": _granite_hybrid}
+_READERS |= {"mamba2": _mamba2, "bamba": _bamba, "granitemoehybrid": _granite_hybrid}
 
 
 def find_layout(decoder: Any, head: nn.Module) -> DecoderLayout | None:

@@ -1,8 +1,13 @@
 """Warm replies have the bits of cold ones."""
 
+import random
+
 import pytest
 
+from outrider.drafters.base import Drafter, Guess
 from outrider.models.runner import ModelRunner
+from outrider.sched.messages import Prices
+from outrider.sched.planning import Planner
 from tests.support.replies import BLOCK, ask, bits, local, random_tokens
 from tests.support.tiny import load_stock, stock_greedy
 
@@ -94,3 +99,36 @@ def test_prompt_logprobs_are_computed_despite_the_cache(warm, cold):
 
 def test_caching_can_be_turned_off(cold):
     assert [ask(cold, [random_tokens(70)])[0].num_cached_tokens for _ in range(2)] == [0, 0]
+
+
+class Forking(Drafter):
+    """Offers the right token and a wrong one in either order, so that accepted paths need moves."""
+
+    name = "forking"
+
+    def __init__(self, text):
+        self._text, self._random = text, random.Random(0)
+
+    def guess(self, places):
+        [(stream, path)] = places
+        right = self._text[len(stream.tokens) + len(path)]
+        return [[Guess(token, 0.45) for token in self._random.sample([right, right ^ 1], 2)]]
+
+
+def test_a_block_is_right_although_its_moves_were_pending_when_its_request_ended(tiny_model, monkeypatch):
+    prompt = random_tokens(20)
+    with local(tiny_model(), enable_prefix_caching=False) as llm:
+        text = prompt + list(ask(llm, [prompt], max_tokens=40)[0].outputs[0].token_ids)
+        expected = bits(ask(llm, [text[:40]]))
+    pending, release = [], Planner.release
+    monkeypatch.setattr(Planner, "release", lambda *args: (pending.extend(args[0]._moves), release(*args)))
+    monkeypatch.setattr("outrider.actors.proposer.create_drafters", lambda *_: [Forking(text)])
+    monkeypatch.setattr("outrider.sched.budget.DraftBudget.prices", lambda *_: Prices([0.0] * 14, 0.0))
+    with local(tiny_model(), {"num_speculative_tokens": 14}) as llm:
+        for salt in "abcd":
+            ask(llm, [prompt], salt, max_tokens=BLOCK + 1 - len(prompt))
+            num_pending = len(pending)
+            [output] = ask(llm, [text[:40]], salt)
+            del pending[num_pending:]
+            assert output.num_cached_tokens == BLOCK and bits([output]) == expected
+    assert pending

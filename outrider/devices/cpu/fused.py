@@ -10,6 +10,7 @@ from outrider.devices.cpu.cache import CpuCache
 from outrider.devices.cpu.kernels import rowwise
 from outrider.devices.cpu.kernels.formats import packed_input_bytes
 from outrider.devices.cpu.kernels.program import Call, Program, Team
+from outrider.devices.cpu.kernels.rotation import ROTATE
 from outrider.devices.cpu.layers import Linear, Rowwise, linear_call, rowwise_call
 from outrider.devices.cpu.memory import zero_pages
 from outrider.devices.cpu.states import CpuStates
@@ -39,7 +40,7 @@ class FusedPass:
         layers = self._layout.layers
         self._hidden_size, self._vocab_size = head.in_features, head.out_features
         self._num_rows, self._num_wanted = np.zeros(1, np.int64), np.zeros(1, np.int64)
-        self._wanted = np.zeros(max_rows, np.int64)
+        self._wanted, self._positions = np.zeros(max_rows, np.int64), np.zeros(max_rows, np.int64)
         self._residual, self._wanted_residual = (self._buffer(layers[0].attention_out.padded_width) for _ in range(2))
         qkv_width = max(sum(part.padded_width for part in layer.qkv) for layer in layers)
         self._qkv = self._buffer(2 * qkv_width if states else qkv_width)  # a mixer works beside its inputs
@@ -58,7 +59,7 @@ class FusedPass:
         num_rows, num_wanted = len(batch.tokens), len(batch.wanted)
         embedded = self._layout.embed(torch.from_numpy(batch.tokens), torch.from_numpy(batch.positions))
         self._residual[:num_rows, : self._hidden_size] = embedded.numpy() / self._layout.branch_scale
-        self._wanted[:num_wanted] = batch.wanted
+        self._wanted[:num_wanted], self._positions[:num_rows] = batch.wanted, batch.positions
         self._num_rows[0], self._num_wanted[0] = num_rows, num_wanted
         self._cache.begin(batch)
         if self._states:
@@ -151,7 +152,7 @@ class FusedPass:
         else:
             widths = [spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size]
         queries, keys, values = (self._qkv[:, start:] for start in itertools.accumulate(widths, initial=0))
-        norms = [
+        preparing = [
             norm.call(spec.head_size, rows=self._num_rows, num_pieces=count, **_ends(heads, heads))
             for norm, heads, count in (
                 (layer.query_norm, queries, spec.num_heads),
@@ -159,7 +160,19 @@ class FusedPass:
             )
             if norm is not None
         ]
-        return norms + self._cache.calls(
+        rotations = self._rotations
+        if rotations is not None and rotations.shape[1] < spec.head_size:
+            shared = {
+                "rows": self._num_rows,
+                "positions": self._positions,
+                "stride": stride,
+                "head_size": spec.head_size,
+            }
+            shared |= {"rotations": rotations, "num_rotated": rotations.shape[1]}
+            for heads, count in ((queries, spec.num_heads), (keys, spec.num_kv_heads)):
+                preparing.append(Call(ROTATE, self._team.num_threads, 0, heads=heads, num_heads=count, **shared))
+            rotations = None
+        return preparing + self._cache.calls(
             index,
             queries=queries,
             keys=keys,
@@ -169,7 +182,7 @@ class FusedPass:
             value_stride=stride,
             out=self._attended,
             out_stride=self._attended.strides[0],
-            rotations=self._rotations,
+            rotations=rotations,
         )
 
 

@@ -1,5 +1,6 @@
 """States and logits after a rejected draft have the bits of plain decoding."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -10,6 +11,7 @@ from outrider.drafters.base import Drafter, DraftStream, Guess
 from outrider.drafters.draft_model import DraftModel
 from outrider.models.batch import Span
 from outrider.models.checkpoint import Checkpoint, ModelSpec
+from outrider.sched.lane import SchedulerSpec
 from outrider.sched.messages import Join, Sampling, StateUse, Update
 from tests.support.replies import ask, bits, local, random_tokens
 from tests.support.tiny import RECURRENT_FAMILIES, VOCAB_SIZE, load_stock, stock_logits
@@ -120,3 +122,21 @@ def test_a_recurrent_drafter_rolls_back_exactly_and_answers_one_branch(runner):
         assert drafter.guess([(rolled, ())]) == drafter.guess([(fresh, ())])
         drafter.forget(rolled)
         drafter.forget(fresh)
+
+
+@pytest.mark.parametrize("num_states", [2, 5])
+def test_two_steps_in_flight_with_few_state_slots(tiny_model, monkeypatch, num_states):
+    folder = tiny_model("bamba")
+    prompts = [random_tokens(40 + 9 * seed) + random_tokens(20, seed) for seed in range(6)]
+    with local(folder, enable_prefix_caching=False) as llm:
+        expected = bits(ask(llm, prompts, max_tokens=40))
+    monkeypatch.setattr("outrider.models.runner.ModelRunner._size_states", lambda *_: num_states)
+    monkeypatch.setattr(
+        "outrider.cluster.service.plan.SchedulerSpec", functools.partial(SchedulerSpec, steps_in_flight=2)
+    )
+    draft = {"model": tiny_model("bamba", noise=0.03), "adaptive": False}
+    with local(folder, draft, max_num_batched_tokens=50) as llm:
+        outputs = ask(llm, prompts, max_tokens=40)
+    assert bits(outputs) == expected
+    # With two slots, each saved state evicts the one before.
+    assert num_states == 2 or any(output.num_cached_tokens for output in outputs)

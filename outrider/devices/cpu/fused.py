@@ -11,7 +11,7 @@ from outrider.devices.cpu.kernels import rowwise
 from outrider.devices.cpu.kernels.formats import packed_input_bytes
 from outrider.devices.cpu.kernels.program import Call, Program, Team
 from outrider.devices.cpu.kernels.rotation import ROTATE
-from outrider.devices.cpu.layers import Linear, Rowwise, linear_call, rowwise_call
+from outrider.devices.cpu.layers import Rowwise, linear_call, rowwise_call
 from outrider.devices.cpu.memory import zero_pages
 from outrider.devices.cpu.states import CpuStates
 from outrider.models.batch import FlatBatch
@@ -36,8 +36,8 @@ class FusedPass:
         self._cache = cache
         self._states = states
         self._max_rows = max_rows
-        head: Linear = self._layout.head
-        layers = self._layout.layers
+        head: Any = layout.head
+        layers: Any = layout.layers
         self._hidden_size, self._vocab_size = head.in_features, head.out_features
         self._num_rows, self._num_wanted = np.zeros(1, np.int64), np.zeros(1, np.int64)
         self._wanted, self._positions = np.zeros(max_rows, np.int64), np.zeros(max_rows, np.int64)

@@ -23,6 +23,7 @@ from outrider.sched.messages import (
 )
 from outrider.sched.planning import Grant, Planner, Queue
 from outrider.sched.request import Request
+from outrider.sched.states import prefix_cache
 from outrider.sched.stats import Stats
 
 
@@ -77,8 +78,9 @@ class Lane:
         spec = context.spec
         self.address = address
         self.copies = Copies(with_grammar=False)
-        pool = BlockPool(scorer.num_blocks, scorer.capabilities.block_size)
-        self.planner = Planner(pool, context.waiting, spec.max_num_batched_tokens, spec.max_num_seqs)
+        pool = BlockPool(scorer.num_blocks, scorer.capabilities.block_size, scorer.max_idle_blocks)
+        prefixes = prefix_cache(pool, scorer.num_states, scorer.max_idle_states)
+        self.planner = Planner(pool, context.waiting, spec.max_num_batched_tokens, spec.max_num_seqs, prefixes)
         self._context = context
         self._trees = scorer.capabilities.trees and spec.adaptive
         self._budget = DraftBudget(PassCosts(scorer.pass_seconds, spec.max_num_batched_tokens), spec.adaptive)
@@ -124,11 +126,16 @@ class Lane:
             progress = request.commit(verdict, len(grant.draft))
             delivered = verdict.path[: len(progress.tokens)]
             self.planner.settle(grant, delivered)
+            if not verdict.failure:
+                self.planner.publish(request)
             if verdict.failure and not request.finish_reason:
                 request.fail(verdict.failure)
             stats.totals["generation_tokens"] += len(progress.tokens)
             if was_reading and progress.tokens:
                 stats.totals["prompt_tokens"] += len(request.spec.prompt)
+                if self.planner.prefixes.is_enabled:
+                    stats.totals["prefix_cache_queries"] += len(request.spec.prompt)
+                    stats.totals["prefix_cache_hits"] += progress.num_cached_tokens
             if grant.draft:
                 stats.count_draft(grant.draft, delivered, step.drafters)
             yield request, progress
@@ -187,6 +194,7 @@ class Lane:
             grant.draft,
             masks,
             request.prompt_logprobs_from,
+            self.planner.prefixes.use_state(request.lease, grant.end_position),
         )
 
     def _learn(self, step: _Scoring, message: Verdicts) -> None:

@@ -3,13 +3,13 @@ import json
 import os
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 # A Ray that starts by itself would have none of the settings that keep it on this machine.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 os.environ.pop("RAY_ADDRESS", None)
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, phases=[Phase.explicit, Phase.generate])
 settings.load_profile("seeded")
 
 

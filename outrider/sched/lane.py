@@ -142,8 +142,12 @@ class Lane:
 
     def _next_batch(self) -> list[Request]:
         """With several steps in flight, each takes an even share of the running requests."""
-        share = -(-len(self.planner.running) // self._context.spec.steps_in_flight)
-        return self.planner.idle()[:share]
+        num_running = len(self.planner.running)
+        share = -(-num_running // self._context.spec.steps_in_flight)
+        # Before drafting: a request that waits for blocks must stay idle, so that another can preempt it.
+        requests = self.planner.reserve(self.planner.idle()[:share])
+        self._context.stats.totals["preemptions"] += num_running - len(self.planner.running)
+        return requests
 
     def _draft(self, requests: list[Request], proposer: ProposerLink) -> bool:
         max_size = self._context.spec.num_speculative_tokens
@@ -168,9 +172,7 @@ class Lane:
         drafters: list[str] | None = None,
         draft_seconds: float | None = None,
     ) -> bool:
-        num_running = len(self.planner.running)
         grants = self.planner.plan(requests, drafts or {})
-        self._context.stats.totals["preemptions"] += num_running - len(self.planner.running)
         if not grants:
             return False
         step = next(self._context.step_ids)

@@ -92,13 +92,17 @@ class Planner:
         bisect.insort(self.running, self._waiting.pop())
         return True
 
+    def reserve(self, requests: list[Request]) -> list[Request]:
+        """Those of the idle `requests` that have, or can be given, blocks for all their committed tokens."""
+        return [request for request in requests if request.blocks and self._make_room(request)]
+
     def plan(self, requests: list[Request], drafts: dict[int, Draft]) -> list[Grant]:
         """Committed tokens get rows and blocks first. Drafts share what is left, so they never preempt."""
         grants: list[Grant] = []
         num_spare_rows = self.max_rows
         # Shortest first, so that a long prompt is read in the rows that the streams leave.
-        for request in sorted(requests, key=lambda request: request.num_uncomputed):
-            if num_spare_rows and request.blocks and self._make_room(request):
+        for request in sorted(self.reserve(requests), key=lambda request: request.num_uncomputed):
+            if num_spare_rows:
                 end = request.num_computed + min(request.num_uncomputed, num_spare_rows)
                 grants.append(Grant(request, request.num_computed, end))
                 request.in_flight = True

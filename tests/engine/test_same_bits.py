@@ -58,7 +58,8 @@ def test_chunked_and_preempted(target, drafters, max_rows):
     tight = {"kv_cache_memory_bytes": 6 * block_bytes, "max_num_batched_tokens": max_rows}
     with cheap_rows(), local(**options, **tight, speculative_config=drafters["mixed"]) as llm:
         assert replies(llm, PROMPTS, PARAMS) == plain
-        assert replies(llm, PROMPTS[1:4], PARAMS[1:4]) == plain[1:4]  # short prompts all start, and outgrow the cache
+        # Short prompts all start, and then outgrow the cache.
+        assert replies(llm, PROMPTS[1:3] * 3, PARAMS[1:3] * 3) == plain[1:3] * 3
         assert llm.status()["totals"]["preemptions"] > 0
         assert is_idle(llm)
 

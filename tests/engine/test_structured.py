@@ -177,10 +177,10 @@ def test_pattern_and_length_bounds_both_hold(plain):
 
 
 def test_an_invalid_reply_ends_with_an_error_and_keeps_its_text(plain):
-    schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    schema = {"type": "string", "pattern": "^ab$", "not": {"minLength": 1}}
     sample = reply(plain, PROMPT, constrained({"json": schema}))
-    assert (json.loads(sample.text), sample.finish_reason, sample.error.kind) == ([1, 1], "error", "invalid_reply")
-    assert "uniqueItems" in sample.error.message
+    assert (json.loads(sample.text), sample.finish_reason, sample.error.kind) == ("ab", "error", "invalid_reply")
+    assert "not" in sample.error.message
     assert list(plain.stream(PROMPT, constrained({"json": schema})))[-1].error == sample.error
 
 

@@ -166,7 +166,7 @@ class Simulation:
         return True
 
     def settle(self, skip=None):
-        for _ in range(100_000):
+        for _ in range(20_000):
             if not self.deliver_one(skip=skip):
                 return
         raise AssertionError("the messages never stop")

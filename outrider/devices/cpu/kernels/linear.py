@@ -4,7 +4,7 @@ from numba import carray
 
 from outrider.devices.cpu.kernels.compiling import Kernel, inlined, record
 from outrider.devices.cpu.kernels.formats import block_stride, divide_up, rows_per_tile
-from outrider.devices.cpu.kernels.isa import PANEL
+from outrider.devices.cpu.kernels.isa import ISA, PANEL
 from outrider.devices.cpu.kernels.native import longs_at, pointer
 from outrider.devices.cpu.kernels.tile import call_tile
 from outrider.devices.cpu.kernels.vector import WIDTH, load, store
@@ -16,7 +16,7 @@ _ARGUMENTS = record(
     "task_starts "  # first panel of each task, and the panel count
     "bias out out_stride adds_to_out"
 )
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = ISA.prefetch_bytes
 
 
 def _linear(address: int, task: int, _num_tasks: int, scratch: int) -> None:

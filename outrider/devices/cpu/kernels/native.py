@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from outrider.devices.cpu.kernels.isa import HAS_AVX2
+from outrider.devices.cpu.kernels.isa import HAS_AVX2, ISA
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
@@ -88,6 +88,6 @@ def yield_core(builder: ir.IRBuilder) -> None:
 
 
 def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    """Asks for a line in the second-level cache. Any address is safe."""
+    """Any address is safe."""
     line = builder.inttoptr(address, I8.as_pointer())
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - ISA.prefetch_level), I32(1))

@@ -44,8 +44,11 @@ class _TileEmitter:
     def emit(self, *arguments: ir.Value) -> None:
         inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride = arguments
         b = self.b
-        with b.if_then(b.icmp_signed("!=", resume, I64(0))):
-            self._load_sums(out, out_stride)
+        if self.format == formats.INT8_DOT:
+            self._keep_sums_in(out, out_stride)
+        else:
+            with b.if_then(b.icmp_signed("!=", resume, I64(0))):
+                self._load_sums(out, out_stride)
         with cgutils.for_range(b, num_blocks) as block:
             self._emit_block(
                 b.add(inputs, b.mul(block.index, input_stride)),
@@ -53,7 +56,8 @@ class _TileEmitter:
                 b.add(ahead, b.mul(block.index, ahead_stride)),
                 b.udiv(ahead_stride, I64(BLOCK_STEPS // _UNROLL)),
             )
-        self._store_sums(out, out_stride)
+        if self.format != formats.INT8_DOT:
+            self._store_sums(out, out_stride)
 
     def _emit_block(self, inputs: ir.Value, weights: ir.Value, ahead: ir.Value, ahead_stride: ir.Value) -> None:
         b, size = self.b, step_bytes(self.format)
@@ -141,6 +145,13 @@ class _TileEmitter:
 
     def _row_place(self, out: ir.Value, stride: ir.Value, row: int) -> ir.Value:
         return self.b.inttoptr(self.b.add(out, self.b.mul(stride, I64(row))), ir.VectorType(F32, PANEL).as_pointer())
+
+    def _keep_sums_in(self, out: ir.Value, stride: ir.Value) -> None:
+        """For int8, whose integer sums fill the registers. It never resumes, and its `out` is aligned."""
+        for row, half in self.cells:
+            halves = self.b.bitcast(self._row_place(out, stride, row), _FLOATS.as_pointer())
+            self.sums[row, half] = self.b.gep(halves, [I64(half)])
+            self.b.store(_FLOATS(None), self.sums[row, half])
 
     def _load_sums(self, out: ir.Value, stride: ir.Value) -> None:
         for row, half in self.cells:

@@ -9,7 +9,9 @@ from hypothesis import Phase, settings
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 os.environ.pop("RAY_ADDRESS", None)
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, phases=[Phase.explicit, Phase.generate])
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("seeded")
 
 

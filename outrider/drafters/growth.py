@@ -14,6 +14,7 @@ from outrider.sched.messages import DraftCall
 
 _MIN_CHANCE = 0.02
 _NUM_RECENT = 12
+_OPTIMISM = 1.5  # a pass also corrects the lookups' odds, and opens the way for further passes
 _HOPEFUL = (0.8, 0.1)  # the odds of a model's first and second guess, until it has a record
 _READING_STEPS = 24  # a backlog of unread tokens is paid for over this many steps
 _MAX_READ_PER_STEP = 2048  # tokens; more requests are taken on in later steps
@@ -150,9 +151,10 @@ class Grower:
         wanted: set[Node] = set()
         total_gain = 0.0
         for node in open_nodes:
-            unclaimed = node.chance * (1 - sum(child.odds for child in node.children.values()))
+            # Squared, since the model is still worth asking where a lookup is unsure.
+            unclaimed = node.chance * (1 - sum(child.odds**2 for child in node.children.values()))
             gains = itertools.takewhile(lambda gain: gain > 0, (unclaimed * value - bar for value in odds))
-            gain = sum(gains) / len(recent)
+            gain = _OPTIMISM * sum(gains) / len(recent)
             if gain > row_price:
                 total_gain += gain
                 ancestor: Node | None = node

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-_ROW_COUNTS = (1, 2, 4, 6, 8, 11, 14, 16, 20, 24, 32, 48, 64)
+_ROW_COUNTS = (1, 2, 4, 6, 8, 10, 13, 16, 20, 26, 32, 48, 64)
 _LEVEL_RATE, _SHAPE_RATE = 0.25, 0.05
 _MAX_SURPRISE = 1.5  # a pass that the machine held up says little about the next
 

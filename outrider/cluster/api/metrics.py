@@ -1,6 +1,7 @@
 """Prometheus metrics, under vLLM's names where it has the same one."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -79,15 +80,20 @@ class Metrics:
             total = CounterMetricFamily(name, description, labels=list(self._labels))
             total.add_metric(list(self._labels.values()), value)
             yield total
-        by_position = CounterMetricFamily(
-            "vllm:spec_decode_num_accepted_tokens_per_pos",
-            "Drafted tokens delivered, by position in the draft.",
-            labels=[*self._labels, "position"],
-        )
-        counts = dict(enumerate(drafts["accepted_by_position"]))
-        for position in range(self._handle.info.max_draft_size):
-            by_position.add_metric([*self._labels.values(), str(position)], counts.get(position, 0))
-        yield by_position
+        by_position = dict.fromkeys(range(self._handle.info.max_draft_size), 0)
+        by_position |= dict(enumerate(drafts["accepted_by_position"]))
+        name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+        yield self._split(name, "Drafted tokens delivered, by position in the draft.", "position", by_position)
+        for kind in ("drafted", "accepted"):
+            by_source = {source: counts[kind] for source, counts in drafts["by_source"].items()}
+            yield self._split(f"outrider:{kind}_tokens", f"Tokens {kind}, by drafter.", "source", by_source)
+        yield self._split("outrider:step_seconds", "Time in steps, by phase.", "phase", status["seconds"])
+
+    def _split(self, name: str, description: str, label: str, totals: dict[Any, float]) -> Metric:
+        family = CounterMetricFamily(name, description, labels=[*self._labels, label])
+        for key, total in totals.items():
+            family.add_metric([*self._labels.values(), str(key)], total)
+        return family
 
     def _gauge(self, name: str, description: str, value: float) -> Metric:
         gauge = GaugeMetricFamily(name, description, labels=list(self._labels))

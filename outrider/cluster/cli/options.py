@@ -76,7 +76,12 @@ def with_config(model_is_optional: bool = True) -> Callable[[Command], Command]:
 
 def with_service(command: Command) -> Command:
     """The command's parameter `service` gets a `Service`: a config, or just the name of a running one."""
-    return _expand(command, "service", _config_flags(model_is_optional=True), _build_service)
+    return _expand(command, "service", _config_flags(model_is_optional=True), build_service)
+
+
+def with_model_options(command: Command) -> Command:
+    """The command's parameter `model_options` gets the arguments for `build_service`, which may be none."""
+    return _expand(command, "model_options", _config_flags(model_is_optional=True), dict)
 
 
 def _config_flags(model_is_optional: bool) -> list[inspect.Parameter]:
@@ -97,7 +102,7 @@ def _config_flags(model_is_optional: bool) -> list[inspect.Parameter]:
     ]
 
 
-def _build_service(**options: Any) -> Service:
+def build_service(**options: Any) -> Service:
     if "model" in options or "config_file" in options:
         config = _build_config(**options)
         return Service(config, config.name, config.address)

@@ -15,7 +15,6 @@ from outrider.devices.cpu.kernels.isa import HAS_BF16_DOT, ISA
 from outrider.devices.cpu.kernels.program import Team
 from outrider.devices.cpu.layers import Linear, Rowwise, padded_floats
 from outrider.devices.cpu.states import CpuStates, state_bytes
-from outrider.devices.cpu.weights import pack_panels
 from outrider.models.backend import Activation, AttentionSpec, Backend, Forward, PagedCache
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.layout import DecoderLayout
@@ -56,10 +55,10 @@ class CpuBackend:
         if self._int8:
             format_ = formats.INT8_DOT
         elif self._bfloat16_inputs and weight.dtype == torch.bfloat16:
-            format_ = formats.BFLOAT16_DOT
+            format_ = formats.PALETTE_DOT
         else:
             format_ = _WIDENED[weight.dtype]
-        return Linear(self._team, format_, pack_panels(weight.detach(), format_, self._arena), weight.shape, bias)
+        return Linear(self._team, format_, weight.detach(), bias, self._arena)
 
     def norm(self, gain: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> nn.Module:
         length = formats.round_up(len(gain), formats.MAX_BLOCK_VALUES)

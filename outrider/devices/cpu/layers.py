@@ -13,6 +13,8 @@ from outrider.devices.cpu.kernels.isa import MAX_ROWS, PANEL
 from outrider.devices.cpu.kernels.linear import LINEAR
 from outrider.devices.cpu.kernels.program import Call, Program, Team
 from outrider.devices.cpu.kernels.tile import tile_function
+from outrider.devices.cpu.memory import Arena
+from outrider.devices.cpu.weights import pack_panels
 
 _SHARED_FROM_WORK = 1 << 20  # weight bytes times rows; for less, waking a thread costs more than it saves
 _SHARED_FROM_VALUES = 1 << 17
@@ -62,13 +64,14 @@ class Rowwise(nn.Module):
 
 
 class Linear(nn.Module):
-    def __init__(self, team: Team, format_: int, panels: np.ndarray, shape: torch.Size, bias: Tensor | None) -> None:
+    def __init__(self, team: Team, format_: int, weight: Tensor, bias: Tensor | None, arena: Arena) -> None:
         super().__init__()
         self.team = team
         self.format = format_
-        self.panels = panels
-        self.out_features, self.in_features = shape
-        self.padded_width = len(panels) * PANEL
+        self.panels = pack_panels(weight, format_, arena)
+        self._arena = arena  # the panels may point into it
+        self.out_features, self.in_features = weight.shape
+        self.padded_width = len(self.panels) * PANEL
         self.padded_bias = None if bias is None else padded_floats(bias, self.padded_width)
         self.weight = torch.empty(0, dtype=torch.float32)  # some stock models read their dtype from it
         self._num_rows = np.zeros(1, np.int64)

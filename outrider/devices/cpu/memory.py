@@ -36,10 +36,12 @@ class Arena:
 
     def __init__(self) -> None:
         self._rest = np.empty(0, np.uint8)
+        self._chunks: list[np.ndarray] = []  # some arrays are known only by their addresses
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         num_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
         if num_bytes > len(self._rest):
             self._rest = zero_pages(max(num_bytes, _CHUNK_BYTES))
+            self._chunks.append(self._rest)
         taken, self._rest = self._rest[:num_bytes], self._rest[round_up(num_bytes, LINE) :]
         return taken.view(dtype).reshape(shape)

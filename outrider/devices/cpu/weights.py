@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from outrider.devices.cpu.kernels import formats
+from outrider.devices.cpu.kernels import formats, palette
 from outrider.devices.cpu.kernels.formats import BLOCK_STEPS, round_up
 from outrider.devices.cpu.kernels.isa import HAS_INT8_DOT, PANEL
 from outrider.devices.cpu.kernels.tile import weight_block_bytes
@@ -30,8 +30,21 @@ def pack_panels(weight: Tensor, format_: int, arena: Arena) -> np.ndarray:
             out[..., -4 * PANEL :].view(torch.float32).copy_(scales.transpose(1, 2))
             out = out[..., : -4 * PANEL]
         step = torch.int16 if format_ in (formats.FLOAT16, formats.BFLOAT16) else torch.int32
-        out.view(step).unflatten(2, (BLOCK_STEPS, PANEL)).copy_(blocks.view(step).permute(0, 2, 3, 1))
+        in_order = blocks.view(step).permute(0, 2, 3, 1)
+        if format_ == formats.PALETTE_DOT:
+            _compress(in_order.contiguous().numpy(), out.numpy(), arena)
+        else:
+            out.view(step).unflatten(2, (BLOCK_STEPS, PANEL)).copy_(in_order)
     return panels
+
+
+def _compress(blocks: np.ndarray, out: np.ndarray, arena: Arena) -> None:
+    blocks, out = blocks.view(np.uint16).reshape(-1, palette.BLOCK_VALUES), out.reshape(-1, palette.BLOCK_BYTES)
+    palette.compress(blocks, out)
+    for index in np.flatnonzero(out[:, palette.PALETTE_BYTES - 1] == palette.ELSEWHERE):
+        whole = arena.zeros((palette.BLOCK_VALUES,), np.uint16)
+        whole[:] = blocks[index]
+        out[index, :8].view(np.int64)[0] = whole.ctypes.data
 
 
 def _quantize(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -25,9 +25,10 @@ from outrider.devices.cpu.kernels.vector import (
 )
 
 # The first three take float32 inputs. The dot formats round or quantize their inputs to match.
-FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_DOT, INT8_DOT = range(5)
-WEIGHT_BYTES = (4, 2, 2, 2, 1)
-VALUES_PER_STEP = (1, 1, 1, 2, 4)
+# PALETTE_DOT is BFLOAT16_DOT with its weights compressed, and gives the same bits.
+FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_DOT, PALETTE_DOT, INT8_DOT = range(6)
+WEIGHT_BYTES = (4, 2, 2, 2, 2, 1)
+VALUES_PER_STEP = (1, 1, 1, 2, 2, 4)
 
 LINE = 64
 BLOCK_STEPS = 16
@@ -73,7 +74,7 @@ def pack_row(values: int, format_: int, num_blocks: int, tile: int, stride: int,
         line = header + BLOCK_HEADER + row * LINE
         if format_ == INT8_DOT:
             _quantize_block(values + block * 4 * LINE, line, header + 8 * row)
-        elif format_ == BFLOAT16_DOT:
+        elif format_ in (BFLOAT16_DOT, PALETTE_DOT):
             store_bfloat16(line, 0, load(values, 2 * block * WIDTH))
             store_bfloat16(line, WIDTH, load(values, (2 * block + 1) * WIDTH))
         else:

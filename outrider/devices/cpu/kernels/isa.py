@@ -21,7 +21,7 @@ class Isa:
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512vnni")
 VARIANTS = (
-    Isa("avx512_bf16", (*_AVX512, "avx512bf16"), lanes=16, max_rows=14, prefetch_bytes=8192, prefetch_level=1),
+    Isa("avx512_bf16", (*_AVX512, "avx512bf16"), lanes=16, max_rows=13, prefetch_bytes=8192, prefetch_level=1),
     Isa("avx512", _AVX512, lanes=16, max_rows=14, prefetch_bytes=8192, prefetch_level=1),
     Isa("avx2", _AVX2, lanes=8, max_rows=6),
     Isa("portable", (), lanes=8, max_rows=3),

@@ -5,13 +5,14 @@ of multiply-adds in depth order, so it has the same bits however many rows share
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
-from outrider.devices.cpu.kernels import formats
+from outrider.devices.cpu.kernels import formats, palette
 from outrider.devices.cpu.kernels.compiling import compile_native
 from outrider.devices.cpu.kernels.formats import BLOCK_HEADER, BLOCK_STEPS, LINE
 from outrider.devices.cpu.kernels.isa import HAS_AVX2, HAS_INT8_DOT, LANES, MAX_ROWS, PANEL
@@ -19,8 +20,11 @@ from outrider.devices.cpu.kernels.native import F32, I8, I16, I32, I64, caller, 
 from outrider.devices.cpu.kernels.vector import emit_fma, emit_splat
 
 _FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-_UNROLL = 2
+_UNROLL = 2  # steps in a turn of the loop
 _NUM_ARGUMENTS = 10
+
+_Sums = dict[tuple[int, int], ir.Value]  # by row, and half of the panel
+_Reader = Callable[[ir.Value, int], list[ir.Value]]  # the two registers of weights for a turn and a step in it
 
 call_tile = caller(_NUM_ARGUMENTS)
 
@@ -31,6 +35,8 @@ def step_bytes(format_: int) -> int:
 
 def weight_block_bytes(format_: int) -> int:
     """An int8 block ends with a float32 scale for each column."""
+    if format_ == formats.PALETTE_DOT:
+        return palette.BLOCK_BYTES
     return BLOCK_STEPS * step_bytes(format_) + (4 * PANEL if format_ == formats.INT8_DOT else 0)
 
 
@@ -60,28 +66,67 @@ class _TileEmitter:
             self._store_sums(out, out_stride)
 
     def _emit_block(self, inputs: ir.Value, weights: ir.Value, ahead: ir.Value, ahead_stride: ir.Value) -> None:
-        b, size = self.b, step_bytes(self.format)
-        sums = self._start_integer_sums(inputs) if self.format == formats.INT8_DOT else self.sums
-        num_lines = -(-weight_block_bytes(self.format) * _UNROLL // BLOCK_STEPS // LINE)
+        b = self.b
+        steps = functools.partial(self._emit_steps, inputs, ahead, ahead_stride)
+        if self.format == formats.INT8_DOT:
+            sums = self._start_integer_sums(inputs)
+            steps(sums, functools.partial(self._load_weights, weights))
+            self._add_scaled(sums, inputs, b.add(weights, I64(BLOCK_STEPS * step_bytes(self.format))))
+        elif self.format == formats.PALETTE_DOT:
+            is_elsewhere = b.icmp_signed(
+                "==", self._load(weights, palette.PALETTE_BYTES - 1, I8), I8(palette.ELSEWHERE)
+            )
+            with b.if_else(is_elsewhere, likely=False) as (elsewhere, here):
+                with elsewhere:
+                    steps(self.sums, functools.partial(self._load_weights, self._load(weights, 0, I64)))
+                with here:
+                    steps(self.sums, self._palette_reader(weights))
+        else:
+            steps(self.sums, functools.partial(self._load_weights, weights))
+
+    def _emit_steps(
+        self, inputs: ir.Value, ahead: ir.Value, ahead_stride: ir.Value, sums: _Sums, read: _Reader
+    ) -> None:
+        b = self.b
         with cgutils.for_range(b, I64(BLOCK_STEPS // _UNROLL)) as loop:
-            for line in range(num_lines):
+            for line in range(round(weight_block_bytes(self.format) * _UNROLL / BLOCK_STEPS / LINE + 0.4)):
                 emit_prefetch(b, b.add(b.add(ahead, b.mul(loop.index, ahead_stride)), I64(line * LINE)))
             for offset in range(_UNROLL):
-                step = b.add(b.mul(loop.index, I64(_UNROLL)), I64(offset))
-                halves = self._load_weights(b.add(weights, b.mul(step, I64(size))))
-                values = b.add(inputs, b.mul(step, I64(4)))
+                halves = read(loop.index, offset)
+                values = b.add(inputs, b.mul(loop.index, I64(4 * _UNROLL)))
                 for row, half in self.cells:
                     if half == 0:
-                        value = emit_splat(b, self._load(values, BLOCK_HEADER + row * LINE, I32), LANES)
+                        value = emit_splat(b, self._load(values, BLOCK_HEADER + row * LINE + 4 * offset, I32), LANES)
                     b.store(self._multiply_add(value, halves[half], b.load(sums[row, half])), sums[row, half])
-        if self.format == formats.INT8_DOT:
-            self._add_scaled(sums, inputs, b.add(weights, I64(BLOCK_STEPS * size)))
+
+    def _palette_reader(self, block: ir.Value) -> _Reader:
+        b, indices = self.b, ir.VectorType(I32, LINE)
+        highs = self._load(block, 0, ir.VectorType(I8, palette.PALETTE_BYTES))
+        highs = b.bitcast(b.shuffle_vector(highs, highs, indices([at % 16 for at in range(LINE)])), _INTS)
+        byte_of_weight = palette.WEIGHT_OF_BYTE.argsort().reshape(2, -1).tolist()
+
+        def read(pair: ir.Value, offset: int) -> list[ir.Value]:
+            at = b.add(block, b.mul(pair, I64(palette.STEP_PAIR_BYTES)))
+            # In assembly, or LLVM would keep the first step's load in a register that the sums need.
+            shift = (
+                f"vpsrld $${4 * offset}, {palette.PALETTE_BYTES}($1), $0"
+                if offset
+                else f"vmovdqu32 {palette.PALETTE_BYTES}($1), $0"
+            )
+            nibbles = b.asm(ir.FunctionType(_INTS, [I64]), shift, "=v,r", [at], side_effect=False)
+            high = self._assembly("vpshufb $2, $1, $0", "=v,v,v", highs, b.and_(nibbles, _INTS(0x0F0F0F0F)))
+            low = self._load(at, palette.PALETTE_BYTES + LINE * (1 + offset), ir.VectorType(I8, LINE))
+            orders = (indices([side + byte for byte in half for side in (0, LINE)]) for half in byte_of_weight)
+            return [b.bitcast(b.shuffle_vector(low, b.bitcast(high, low.type), order), _INTS) for order in orders]
+
+        return read
 
     def _load(self, address: ir.Value, offset: int, value_type: ir.Type) -> ir.Value:
-        return self.b.load(self.b.inttoptr(self.b.add(address, I64(offset)), value_type.as_pointer()), align=4)
+        return self.b.load(self.b.inttoptr(self.b.add(address, I64(offset)), value_type.as_pointer()), align=1)
 
-    def _load_weights(self, address: ir.Value) -> list[ir.Value]:
+    def _load_weights(self, block: ir.Value, pair: ir.Value, offset: int) -> list[ir.Value]:
         b = self.b
+        address = b.add(block, b.mul(b.add(b.mul(pair, I64(_UNROLL)), I64(offset)), I64(step_bytes(self.format))))
         if self.format == formats.BFLOAT16:  # a shift and a mask give the even and the odd columns
             pairs = self._load(address, 0, _INTS)
             return [b.shl(pairs, _INTS(16)), b.and_(pairs, _INTS(-1 << 16))]
@@ -98,7 +143,7 @@ class _TileEmitter:
 
     def _multiply_add(self, value: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
         b = self.b
-        if self.format == formats.BFLOAT16_DOT:
+        if self.format in (formats.BFLOAT16_DOT, formats.PALETTE_DOT):
             return self._assembly("vdpbf16ps $3, $2, $0", "=v,0,v,v", sums, weights, value)
         if self.format != formats.INT8_DOT:
             return emit_fma(b, b.bitcast(value, _FLOATS), b.bitcast(weights, _FLOATS), sums)
@@ -122,13 +167,13 @@ class _TileEmitter:
         function_type = ir.FunctionType(operands[0].type, [operand.type for operand in operands])
         return self.b.call(ir.InlineAsm(function_type, text, constraints), operands, attrs=("readnone", "nounwind"))
 
-    def _start_integer_sums(self, header: ir.Value) -> dict[tuple[int, int], ir.Value]:
+    def _start_integer_sums(self, header: ir.Value) -> _Sums:
         def start(row: int) -> ir.Value:
             return emit_splat(self.b, self._load(header, 8 * row + 4, I32), LANES) if HAS_INT8_DOT else _INTS(None)
 
         return {(row, half): cgutils.alloca_once_value(self.b, start(row)) for row, half in self.cells}
 
-    def _add_scaled(self, integer_sums: dict[tuple[int, int], ir.Value], header: ir.Value, scales: ir.Value) -> None:
+    def _add_scaled(self, integer_sums: _Sums, header: ir.Value, scales: ir.Value) -> None:
         b = self.b
         for row, half in self.cells:
             by_column = b.fmul(

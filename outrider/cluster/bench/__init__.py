@@ -1,0 +1,1 @@
+"""`outrider bench`: times a server or a handle on a file of requests."""

@@ -54,6 +54,9 @@ class Host:
         self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="outrider-host", daemon=True)
+
+    def start(self) -> None:
+        """Builds the roles. Messages that came earlier have waited for them."""
         self._thread.start()
 
     def deliver(self, data: bytes) -> None:

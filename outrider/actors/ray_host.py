@@ -1,41 +1,33 @@
 """A host inside a Ray actor."""
 
-import itertools
-import uuid
-from typing import Any
+import time
 
 import ray
 
 from outrider.actors.host import Host, RoleSpec
-from outrider.sched import messages as m
+from outrider.actors.links import Endpoint, Links
 
 
-# A retried call may arrive twice, which step ids and sequence numbers make harmless.
-@ray.remote(num_cpus=0, max_task_retries=5, enable_task_events=False)
+@ray.remote(num_cpus=0, max_task_retries=5, max_concurrency=8, enable_task_events=False)
 class HostActor:
-    def __init__(self) -> None:
-        self._link = uuid.uuid4().hex
-        self._sequence = itertools.count()
-        self._early: list[bytes] = []
-        self._host: Host | None = None
+    def __init__(self, roles: list[RoleSpec], incarnation: int) -> None:
+        self._peers: dict[str, Endpoint] = {}
+        self._links = Links(lambda data: self._host.deliver(data), ray.get_runtime_context().current_actor)
+        self._host = Host(
+            roles, incarnation, self._links.endpoint.node, lambda to, data: self._links.send(self._peers[to], data)
+        )
 
-    def start(self, roles: list[RoleSpec], incarnation: int, peers: dict[str, Any]) -> None:
+    def endpoint(self) -> Endpoint:
+        return self._links.endpoint
+
+    def start(self, peers: dict[str, Endpoint]) -> None:
         self._peers = peers
-        self._host = Host(roles, incarnation, ray.get_runtime_context().get_node_id(), self._forward)
-        for data in self._early:
-            self._host.deliver(data)
+        self._host.start()
 
-    def deliver(self, data: bytes) -> None:
-        if self._host:
-            self._host.deliver(data)
-        else:  # a peer started first
-            self._early.append(data)
+    def deliver(self, link: str, number: int, batch: list[bytes]) -> None:
+        self._links.receive(link, number, batch)
 
-    def ping(self) -> None:
-        pass
-
-    def _forward(self, to: str, data: bytes) -> None:
-        if to == m.FRONT:
-            self._peers[to].deliver.remote(self._link, next(self._sequence), [data])
-        else:
-            self._peers[to].deliver.remote(data)
+    @ray.method(max_task_retries=0)
+    def wait(self, seconds: float) -> None:
+        """A pending call fails as soon as its actor dies, at less cost than frequent pings."""
+        time.sleep(seconds)

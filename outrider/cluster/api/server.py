@@ -12,6 +12,7 @@ from outrider.cluster.api.app import create_app
 from outrider.cluster.chat import Chat
 from outrider.cluster.client.handle import Handle
 from outrider.errors import ConfigError, InvalidRequestError
+from outrider.sampling_params import SamplingParams, StructuredOutputsParams
 
 _KEEP_ALIVE_SECONDS = 75  # above that of clients and load balancers, so that they close an idle connection first
 
@@ -54,7 +55,9 @@ def serve(handle: Handle, listener: socket.socket, api_key: str | None, drain_se
 
 
 def _warm_up(handle: Handle) -> None:
-    """Builds the tokenizer and the template now, so that the first request does not wait for them."""
+    """Loads the tokenizer, the template and the grammar library now, so that no request waits for them."""
     handle.preparer.tokenize(handle.preparer.vocabulary.text_of(0))
     with contextlib.suppress(InvalidRequestError):  # a model may have no template
         handle.preparer.prepare(Chat(messages=[{"role": "user", "content": "Hi"}]), None)
+    constrained = SamplingParams(max_tokens=3, structured_outputs=StructuredOutputsParams(regex=".{9}"))
+    list(handle.run([handle.preparer.prepare({"prompt_token_ids": [0]}, constrained)]))

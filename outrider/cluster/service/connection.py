@@ -17,6 +17,7 @@ class ServiceInfo(msgspec.Struct, frozen=True):
     max_draft_size: int
     accepts_by_ratio: bool
     config: dict[str, Any]
+    front_node: str | None = None
 
 
 class Listener(Protocol):

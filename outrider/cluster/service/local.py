@@ -16,6 +16,7 @@ class LocalConnection:
         self._serving: Future[m.Serving] = Future()
         self._failure: Failure | None = None
         self._host = Host(plan.roles, incarnation=0, node=socket.gethostname(), forward=self._receive)
+        self._host.start()
         try:
             self.info = plan.info(self._serving.result())
         except Exception:

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from outrider.actors.links import Endpoint, Sequencer
 from outrider.sched.messages import Event
 
 POLL_SECONDS = 2.0
@@ -16,7 +16,9 @@ LEASE_SECONDS = 15.0  # a client that is silent for longer is taken for dead
 class Mailbox:
     """Events stay until a later fetch shows that they arrived, so a retried fetch loses none."""
 
+    push_to: Endpoint | None = None  # a client on this node gets its events at once, and fetches only to keep its lease
     last_heard: float = field(default_factory=time.monotonic)
+    posts: Sequencer = field(default_factory=Sequencer)
     _events: list[Event] = field(default_factory=list)
     _num_dropped: int = 0
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -35,18 +37,3 @@ class Mailbox:
                 async with asyncio.timeout(POLL_SECONDS):
                     await self._changed.wait()
         return self._events
-
-
-class Sequencer:
-    """Restores one sender's order, since an async actor may run calls in any, and drops repeats."""
-
-    def __init__(self) -> None:
-        self._next = 0
-        self._early: dict[int, list[bytes]] = {}
-
-    def accept(self, number: int, batch: list[bytes]) -> Iterator[bytes]:
-        if number >= self._next:
-            self._early[number] = batch
-        while self._next in self._early:
-            self._next += 1
-            yield from self._early.pop(self._next - 1)

@@ -21,7 +21,7 @@ class Plan(msgspec.Struct, frozen=True):
     roles: list[RoleSpec]
     target: ModelSpec
 
-    def info(self, serving: m.Serving) -> ServiceInfo:
+    def info(self, serving: m.Serving, front_node: str | None = None) -> ServiceInfo:
         config, speculation = self.config, self.config.speculative_config
         decides_replies = (
             self.target.checkpoint,
@@ -33,6 +33,7 @@ class Plan(msgspec.Struct, frozen=True):
         digest = hashlib.sha256(msgspec.json.encode((*decides_replies, config.quantization), order="sorted"))
         return ServiceInfo(
             card=serving.card,
+            front_node=front_node,
             model_name=config.served_model_name or config.model,
             fingerprint=digest.hexdigest()[:16],
             max_draft_size=speculation.max_draft_size,

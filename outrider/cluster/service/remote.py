@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 import ray
 
+from outrider.actors.links import Links, this_node
 from outrider.cluster.service.connection import Connect, Listener, ServiceInfo
 from outrider.cluster.service.front import Front
 from outrider.cluster.service.mailboxes import LEASE_SECONDS
@@ -119,6 +120,7 @@ class RemoteConnection:
         self._owns_service = owns_service
         self._inbox: queue.SimpleQueue[m.Message | Callable[[], None] | None] = queue.SimpleQueue()
         self._mailbox: _Mailbox | None = None
+        self._links = Links(self._on_pushed) if this_node() == info.front_node else None
         self._thread = threading.Thread(target=self._run, name="outrider-client", daemon=True)
         self._thread.start()
         _open_connections.add(self)
@@ -133,6 +135,8 @@ class RemoteConnection:
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+        if self._links:
+            threading.Thread(target=self._links.close, daemon=True).start()  # this may be its listening thread
         if self._owns_service:
             _stop(self._front)
         session.release()
@@ -172,7 +176,10 @@ class RemoteConnection:
             self._mailbox = _Mailbox()
         mailbox = self._mailbox
         batch = [m.encode(m.Envelope(mailbox.client, 0, m.SCHEDULER, message)) for message in messages]
-        self._then(self._front.post.remote(mailbox.client, mailbox.num_posted, batch), mailbox, self._on_posted)
+        push_to = self._links and self._links.endpoint
+        self._then(
+            self._front.post.remote(mailbox.client, mailbox.num_posted, batch, push_to), mailbox, self._on_posted
+        )
         mailbox.num_posted += 1
 
     def _then(self, reference: Any, mailbox: "_Mailbox", action: Callable[["_Mailbox", Any], None]) -> None:
@@ -183,6 +190,11 @@ class RemoteConnection:
                 action(mailbox, future.result())
 
         reference.future().add_done_callback(lambda future: self._inbox.put(functools.partial(take, future)))
+
+    def _on_pushed(self, data: bytes) -> None:
+        message = m.decode_envelope(data).message
+        assert isinstance(message, m.ToClient)
+        self._listener.on_events(message.events)
 
     def _on_posted(self, mailbox: "_Mailbox", _result: None) -> None:
         mailbox.is_open = True

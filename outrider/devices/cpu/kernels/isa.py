@@ -15,14 +15,14 @@ class Isa:
     lanes: int  # float32 values in a register
     max_rows: int  # rows whose sums fit the registers together
     prefetch_bytes: int = 4096  # how far ahead of the weights in use
-    prefetch_level: int = 2  # the cache to fill
+    prefetch_locality: int = 2  # as in LLVM: 0 for data that is used once, up to 3
 
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512vnni")
 VARIANTS = (
-    Isa("avx512_bf16", (*_AVX512, "avx512bf16"), lanes=16, max_rows=13, prefetch_bytes=8192, prefetch_level=1),
-    Isa("avx512", _AVX512, lanes=16, max_rows=14, prefetch_bytes=8192, prefetch_level=1),
+    Isa("avx512_bf16", (*_AVX512, "avx512bf16"), lanes=16, max_rows=13, prefetch_bytes=8192, prefetch_locality=0),
+    Isa("avx512", _AVX512, lanes=16, max_rows=14, prefetch_bytes=8192, prefetch_locality=0),
     Isa("avx2", _AVX2, lanes=8, max_rows=6),
     Isa("portable", (), lanes=8, max_rows=3),
 )

@@ -90,4 +90,4 @@ def yield_core(builder: ir.IRBuilder) -> None:
 def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     """Any address is safe."""
     line = builder.inttoptr(address, I8.as_pointer())
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - ISA.prefetch_level), I32(1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(ISA.prefetch_locality), I32(1))

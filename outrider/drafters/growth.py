@@ -14,9 +14,9 @@ from outrider.sched.messages import DraftCall
 
 _MIN_CHANCE = 0.02
 _NUM_RECENT = 12
-_OPTIMISM = 1.5  # a pass also corrects the lookups' odds, and opens the way for further passes
+_OPTIMISM = 1.8  # a pass also corrects the lookups' odds, and opens the way for further passes
 _HOPEFUL = (0.8, 0.1)  # the odds of a model's first and second guess, until it has a record
-_READING_STEPS = 24  # a backlog of unread tokens is paid for over this many steps
+_MAX_READING_STEPS = 64  # unread tokens are paid for over the steps that a reply may yet take, up to this many
 _MAX_READ_PER_STEP = 2048  # tokens; more requests are taken on in later steps
 _PROBE_SHARE = 0.005  # of the time, for trying a model that seems not to pay
 
@@ -41,7 +41,7 @@ class Grower:
         for stream, max_depth in streams.items():
             if stream.key in self._trees:
                 self._trees[stream.key].learn()
-            self._trees[stream.key] = Tree(stream, min(max_depth, call.max_size), self._calibration)
+            self._trees[stream.key] = Tree(stream, max_depth, call.max_size, self._calibration)
             trees.append(self._trees[stream.key])
         unread = self._readable(trees)
         drawn: list[tuple[Tree, Node]] = []
@@ -131,7 +131,8 @@ class Grower:
         for tree, num_unread in unread.items():
             nodes, gain = self._promising(call, tree, bar, row_price)
             backlog = 0 if tree.root.modelled else max(0, num_unread - 1)
-            gain -= row_price * (len(nodes) + min(backlog, 2 + backlog / _READING_STEPS))
+            num_steps_left = min(_MAX_READING_STEPS, tree.num_tokens_left / 2)
+            gain -= row_price * (len(nodes) + min(backlog, 2 + backlog / num_steps_left))
             if is_probe and not tree.root.modelled:
                 return [(tree, tree.root)], num_unread
             if nodes and (gain > 0 or not call.prices.second):

@@ -25,11 +25,12 @@ class Node:
 
 
 class Tree:
-    def __init__(self, stream: DraftStream, max_depth: int, calibration: Calibration) -> None:
+    def __init__(self, stream: DraftStream, num_tokens_left: int, max_size: int, calibration: Calibration) -> None:
         self.stream = stream
         self.root = Node(())
         self.chosen: list[Node] = []  # likeliest first
-        self._max_depth = max_depth
+        self.num_tokens_left = num_tokens_left
+        self._max_depth = min(num_tokens_left, max_size)
         self._calibration = calibration
         self._num_tokens = len(stream.tokens)
 

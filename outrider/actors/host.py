@@ -51,7 +51,9 @@ class Host:
         self._node = node
         self._forward = forward
         self._roles: dict[str, Role] = {}
-        self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[bytes | Callable[[], None] | None] = queue.SimpleQueue()
+        self._scheduler_incarnation = -1
+        self.loaded = threading.Event()
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="outrider-host", daemon=True)
 
@@ -61,6 +63,19 @@ class Host:
 
     def deliver(self, data: bytes) -> None:
         self._inbox.put(data)
+
+    def call_in_turn(self, action: Callable[[], None]) -> None:
+        """On the roles' thread, after the messages that have come so far and before any others."""
+        self._inbox.put(action)
+
+    def follow(self, scheduler_incarnation: int) -> None:
+        """From now on only this scheduler is listened to. Call it in turn, or before `start`."""
+        if scheduler_incarnation > self._scheduler_incarnation and m.SCHEDULER not in self._specs:
+            self._scheduler_incarnation = scheduler_incarnation
+            for address, role in list(self._roles.items()):
+                reset = m.Envelope(m.SCHEDULER, scheduler_incarnation, address, m.Reset())
+                if self._guarded(address, role.handle, reset):
+                    self._announce(address)
 
     def stop(self) -> None:
         """Returns once the message in hand is dealt with and the roles are closed."""
@@ -74,6 +89,7 @@ class Host:
         for address in sorted(self._specs, key=lambda address: not address.startswith("scorer")):
             if self._is_stopping or not self._guarded(address, self._start, address):
                 break
+        self.loaded.set()
         while not self._is_stopping:
             try:
                 data = self._inbox.get(timeout=_TICK_SECONDS)
@@ -81,17 +97,26 @@ class Host:
                 if m.SCHEDULER in self._roles:
                     self._send(m.SCHEDULER, m.SCHEDULER, m.Tick())
                 continue
-            if data and (envelope := m.decode_envelope(data)).to in self._roles:
+            if callable(data):
+                data()
+            elif data and self._is_wanted(envelope := m.decode_envelope(data)):
                 self._guarded(envelope.to, self._roles[envelope.to].handle, envelope)
         while self._roles:
             self._roles.popitem()[1].close()
         gc.collect()  # a model's modules refer to each other, and hold gigabytes
 
+    def _is_wanted(self, envelope: m.Envelope) -> bool:
+        is_stale = envelope.sender == m.SCHEDULER and envelope.incarnation < self._scheduler_incarnation
+        return envelope.to in self._roles and not is_stale
+
     def _start(self, address: str) -> None:
         module, name = _ROLE_CLASSES[address.partition("/")[0]]
         role_class, role = getattr(importlib.import_module(module), name), self._specs[address]
         self._roles[address] = role_class(role.spec, lambda to, message: self._send(address, to, message))
-        self._send(address, m.SCHEDULER, m.Started(m.ActorInfo(self._node, role.device, os.getpid())))
+        self._announce(address)
+
+    def _announce(self, address: str) -> None:
+        self._send(address, m.SCHEDULER, m.Started(m.ActorInfo(self._node, self._specs[address].device, os.getpid())))
 
     def _guarded(self, address: str, action: Callable[[Any], None], argument: Any) -> bool:
         """A role that raises can no longer be trusted, so it is reported lost."""

@@ -26,11 +26,17 @@ class Proposer:
         self._streams: dict[int, DraftStream] = {}
         self._background = ThreadPoolExecutor(1, "outrider-grammar-load")
         self._last_step = 0
+        self._is_paired = False
 
     def handle(self, envelope: m.Envelope) -> None:
         match envelope.message:
             case m.ProposerSetup(card):
-                self._pair_with(card)
+                if not self._is_paired:
+                    self._pair_with(card)
+                self._send(m.SCHEDULER, m.ProposerReady([drafter.name for drafter in self._drafters]))
+            case m.Reset():
+                while self._streams:
+                    self._grower.forget(self._streams.popitem()[1])
             case m.DraftCall() as call if call.step > self._last_step:
                 self._last_step = call.step
                 self._draft(call)
@@ -48,7 +54,7 @@ class Proposer:
         for drafter in self._drafters:
             drafter.pair_with(vocabulary)
         self._grammars = GrammarLoader(vocabulary, card.eos_token_ids)
-        self._send(m.SCHEDULER, m.ProposerReady([drafter.name for drafter in self._drafters]))
+        self._is_paired = True
 
     def _draft(self, call: m.DraftCall) -> None:
         depths = {self._update(item.update): item.max_depth for item in call.items}

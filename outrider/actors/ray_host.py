@@ -1,5 +1,6 @@
 """A host inside a Ray actor."""
 
+import functools
 import time
 
 import ray
@@ -13,21 +14,40 @@ class HostActor:
     def __init__(self, roles: list[RoleSpec], incarnation: int) -> None:
         self._peers: dict[str, Endpoint] = {}
         self._links = Links(lambda data: self._host.deliver(data), ray.get_runtime_context().current_actor)
-        self._host = Host(
-            roles, incarnation, self._links.endpoint.node, lambda to, data: self._links.send(self._peers[to], data)
-        )
+        self._host = Host(roles, incarnation, self._links.endpoint.node, self._forward)
 
     def endpoint(self) -> Endpoint:
         return self._links.endpoint
 
-    def start(self, peers: dict[str, Endpoint]) -> None:
-        self._peers = peers
+    def start(self, peers: dict[str, Endpoint], scheduler_incarnation: int) -> None:
+        self._rewire(peers, scheduler_incarnation)
         self._host.start()
+
+    def rewire(self, peers: dict[str, Endpoint], scheduler_incarnation: int) -> None:
+        """In turn, so that nothing which was meant for an old peer reaches its replacement."""
+        self._host.call_in_turn(functools.partial(self._rewire, peers, scheduler_incarnation))
 
     def deliver(self, link: str, number: int, batch: list[bytes]) -> None:
         self._links.receive(link, number, batch)
 
     @ray.method(max_task_retries=0)
-    def wait(self, seconds: float) -> None:
-        """A pending call fails as soon as its actor dies, at less cost than frequent pings."""
+    def wait(self, seconds: float) -> bool:
+        """A pending call fails as soon as its actor dies, at less cost than frequent pings.
+
+        It has a thread of its own, so it answers during a long pass too. Returns whether the roles are loaded.
+        """
+        if not self._host.loaded.is_set():
+            return self._host.loaded.wait(seconds)
         time.sleep(seconds)
+        return True
+
+    def _rewire(self, peers: dict[str, Endpoint], scheduler_incarnation: int) -> None:
+        old, self._peers = self._peers, peers
+        for address, endpoint in old.items():
+            if address not in peers or peers[address].socket != endpoint.socket:
+                self._links.drop(endpoint)
+        self._host.follow(scheduler_incarnation)
+
+    def _forward(self, to: str, data: bytes) -> None:
+        if peer := self._peers.get(to):
+            self._links.send(peer, data)

@@ -28,7 +28,8 @@ class Scorer:
         leaders(np.zeros(1, np.float32), 1)  # compiles now, and not during the first request
         pass_seconds = runner.measure_passes() if spec.measures_passes else {1: 1.0}
         sharing = (runner.max_idle_blocks, runner.num_states, runner.max_idle_states)
-        send(m.SCHEDULER, m.ScorerReady(runner.card, runner.capabilities, runner.num_blocks, pass_seconds, *sharing))
+        self._ready = m.ScorerReady(runner.card, runner.capabilities, runner.num_blocks, pass_seconds, *sharing)
+        send(m.SCHEDULER, self._ready)
 
     def handle(self, envelope: m.Envelope) -> None:
         match envelope.message:
@@ -39,6 +40,10 @@ class Scorer:
                 for update in updates:
                     self._streams.pop(update.key, None)
                     self._blocks.pop(update.key, None)
+            case m.Reset():
+                self._streams.clear()
+                self._blocks.clear()
+                self._send(m.SCHEDULER, self._ready)
 
     def close(self) -> None:
         pass

@@ -4,7 +4,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from outrider.errors import ConfigError, describe_invalid
 
@@ -48,6 +57,45 @@ class SpeculativeConfig(_Frozen):
         return default if self.num_speculative_tokens is None else self.num_speculative_tokens
 
 
+class RoleConfig(_Frozen):
+    """Where one replica of a role runs. By default it reserves nothing and may run on any node."""
+
+    device: Device | None = None
+    num_cpus: float = Field(default=0, ge=0)
+    resources: dict[str, PositiveFloat] = {}
+    labels: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _has_cpus_once(self) -> Self:
+        if "CPU" in self.resources:
+            raise ValueError("give CPUs as num_cpus")
+        return self
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        """All that it reserves, by Ray's names."""
+        return self.resources | ({"CPU": self.num_cpus} if self.num_cpus else {})
+
+
+class ProposerConfig(RoleConfig):
+    replicas: PositiveInt = 1
+
+
+class ScorerConfig(RoleConfig):
+    replicas: PositiveInt = 1
+    max_replicas: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.max_replicas and self.max_replicas < self.replicas:
+            raise ValueError("max_replicas is below replicas")
+        return self
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.replicas
+
+
 class Config(_Frozen):
     model: ModelName
     """A hub name or a folder."""
@@ -85,6 +133,26 @@ class Config(_Frozen):
     """The device family."""
     placement: Literal["split", "fused", "local"] = "split"
     """An actor for each role, one actor for all, or this process and no Ray."""
+    scorer: ScorerConfig = ScorerConfig()
+    """The scorers' device, num_cpus, resources, labels, replicas and max_replicas."""
+    proposer: ProposerConfig = ProposerConfig()
+    """The proposers' device, num_cpus, resources, labels and replicas."""
+    scheduler: RoleConfig = RoleConfig()
+    """The scheduler's num_cpus, resources and labels."""
+    sampler: RoleConfig = RoleConfig()
+    """The sampler's num_cpus, resources and labels."""
+    overlap: bool | None = None
+    """Draft for half of the requests while the others are scored. By default, if the two have their own hardware."""
+    placement_timeout: PositiveFloat = 300
+    """Seconds to wait for a role's resources."""
+    recovery_timeout: PositiveFloat = 300
+    """Seconds that requests wait for a lost role to be replaced."""
+    freeze_timeout: PositiveFloat = 30
+    """Seconds after which a process that does not answer is replaced."""
+    scale_up_delay: PositiveFloat = 5
+    """Seconds of queueing after which a scorer is added."""
+    scale_down_delay: PositiveFloat = 60
+    """Seconds of light load after which an added scorer is drained."""
     address: str | None = None
     """A Ray cluster to join. By default, a private Ray is started if none is connected."""
     name: str | None = Field(default=None, pattern=r"^[\w.-]{1,128}$")
@@ -94,6 +162,8 @@ class Config(_Frozen):
     def _is_consistent(self) -> Self:
         if self.placement == "local" and (self.name or self.address):
             raise ValueError("the local placement uses no Ray, so it takes no name or address")
+        if self.placement != "split" and max(self.scorer.most_replicas, self.proposer.replicas) > 1:
+            raise ValueError("replicas need the split placement")
         return self
 
     @classmethod

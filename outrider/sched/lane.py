@@ -19,12 +19,15 @@ from outrider.sched.messages import (
     ScoreItem,
     ScorerReady,
     Send,
+    Serving,
     Verdicts,
 )
 from outrider.sched.planning import Grant, Planner, Queue
 from outrider.sched.request import Request
 from outrider.sched.states import prefix_cache
 from outrider.sched.stats import Stats
+
+_SUSPECT_CRASHES = 2  # from then on a request is scored alone, so that a further crash is known to be its own
 
 
 class SchedulerSpec(msgspec.Struct, frozen=True):
@@ -35,7 +38,13 @@ class SchedulerSpec(msgspec.Struct, frozen=True):
     num_speculative_tokens: int = 0
     adaptive: bool = True
     steps_in_flight: int = 1  # for each scorer; more than one pays only if the roles do not share hardware
-    draft_deadline: float = 10.0  # seconds
+    draft_deadline: float = 10.0  # seconds, as are the next three
+    recovery_timeout: float = 300.0
+    scale_up_delay: float | None = None  # None if there can be no further scorers
+    scale_down_delay: float = 60.0
+    # For a scheduler that replaces another.
+    serving: Serving | None = None
+    first_step: int = 1  # above every step of the earlier ones, whose verdicts may still come
 
 
 @dataclass
@@ -101,6 +110,11 @@ class Lane:
             ):
                 break
 
+    def abandon_steps(self) -> list[Request]:
+        """Gives up on the verdicts that are due, and returns the requests that waited for them."""
+        steps, self._scoring = self._scoring.values(), {}
+        return [grant.request for step in steps for grant in step.grants.values() if not grant.request.finish_reason]
+
     def on_drafts(self, message: Drafts) -> None:
         if drafting := self._drafting.pop(message.step, None):
             seconds = self._context.clock() - drafting.started
@@ -142,6 +156,8 @@ class Lane:
 
     def _next_batch(self) -> list[Request]:
         """With several steps in flight, each takes an even share of the running requests."""
+        if suspects := [request for request in self.planner.running if request.num_crashes >= _SUSPECT_CRASHES]:
+            return [] if self._drafting or self._scoring else self.planner.reserve(suspects[:1])
         num_running = len(self.planner.running)
         share = -(-num_running // self._context.spec.steps_in_flight)
         # Before drafting: a request that waits for blocks must stay idle, so that another can preempt it.

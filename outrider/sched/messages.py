@@ -57,6 +57,7 @@ class RequestSpec(_Part):
     grammar: GrammarSpec | None = None
     cache_salt: str | None = None
     priority: int = 0  # lower goes first
+    reply: list[int] = []  # the tokens that the client already holds, from a scheduler that was lost
 
 
 class Ranked(_Part):
@@ -100,7 +101,15 @@ class StatusReply(_Message):
     status: dict[str, Any]
 
 
-Event = Progress | StatusReply
+class Interrupted(_Message):
+    """Nothing that the client has sent so far will be answered."""
+
+    failure: Failure
+
+
+SCHEDULER_LOST = Failure("service", "the scheduler was lost")  # after this one, sending again is worth it
+
+Event = Progress | StatusReply | Interrupted
 
 
 class ToClient(_Message):
@@ -158,6 +167,20 @@ class Lost(_Message):
     address: str
     incarnation: int
     failure: Failure
+
+
+class Reset(_Message):
+    """There is a new scheduler. A worker drops its copies of requests and says again that it is ready."""
+
+
+class Crowded(_Message):
+    """Requests wait too long for a scorer."""
+
+
+class Drained(_Message):
+    """This scorer has no requests and will get none."""
+
+    address: str
 
 
 class Tick(_Message):
@@ -303,6 +326,9 @@ Message = (
     | ProposerReady
     | Serving
     | Lost
+    | Reset
+    | Crowded
+    | Drained
     | Tick
     | Forget
     | DraftCall

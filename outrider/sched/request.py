@@ -30,6 +30,7 @@ class Request:
         self.failure: Failure | None = None
         self.prompt_logprobs: list[list[Ranked]] = []
         self.num_cached_tokens: int | None = None  # of its prompt, when it first started
+        self.num_crashes = 0  # scorers that were lost while they scored it, since its last token
         # Where it stands on its scorer.
         self.num_computed = 0
         self.lease = Lease(self.tokens, spec.cache_salt)
@@ -86,12 +87,17 @@ class Request:
         tokens = self.tokens[num_before:]
         prompt_logprobs: list[list[Ranked]] = []
         if tokens:
+            self.num_crashes = 0
             prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
         logprobs = verdict.logprobs[: len(tokens)]
         text, num_cached = self.text.take(), self.num_cached_tokens or 0
         return Progress(
             self.spec.id, tokens, text, num_drafted, logprobs, prompt_logprobs, num_cached_tokens=num_cached
         )
+
+    def resume(self) -> None:
+        """Commits the tokens that the client already holds, and drops their text, which it holds too."""
+        self.commit(Verdict(self.key, tokens=self.spec.reply), num_drafted=0)
 
     def fail(self, failure: Failure) -> None:
         self.finish_reason, self.failure = "error", failure

@@ -16,20 +16,22 @@ from outrider.sched.constraints import Constraints
 from outrider.sched.lane import Context, Lane, ProposerLink, SchedulerSpec
 from outrider.sched.model_card import ModelCard
 from outrider.sched.request import Request
+from outrider.sched.scaling import Scaling
 from outrider.sched.vocabulary import Vocabulary
 
 _CANCELLED = Failure("service", "the request was cancelled")
+_MAX_CRASHES = 4
 
 
 class Scheduler:
-    # Set when the first scorer is ready. No client can reach the scheduler before that.
+    # From the first scorer that is ready, or from the scheduler before this one. No client comes earlier.
     _card: ModelCard
     _numeric_class: str
     _vocabulary: Vocabulary
     _constraints: Constraints
 
     def __init__(self, spec: SchedulerSpec, send: m.Send, clock: Callable[[], float] = time.monotonic) -> None:
-        self._context = Context(spec, send, clock, step_ids=itertools.count(1))
+        self._context = Context(spec, send, clock, step_ids=itertools.count(spec.first_step))
         self._send = send
         self._keys = itertools.count()
         self._requests: dict[tuple[str, int], Request] = {}
@@ -41,15 +43,24 @@ class Scheduler:
         self._has_card = False
         self._outbox: dict[str, list[m.Event]] = defaultdict(list)
         self._retired: list[Request] = []
+        self._scaling = Scaling(self._context)
+        self._down_since: float | None = None
+        if spec.serving:
+            self._awaited.clear()
+            self._learn_model(spec.serving.card, spec.serving.numeric_class)
 
     def handle(self, envelope: m.Envelope) -> None:
-        if envelope.incarnation < self._incarnations.get(envelope.sender, 0):
+        oldest = self._incarnations.get(envelope.sender, 0)
+        if envelope.incarnation < oldest:
             return
+        if envelope.incarnation > oldest:  # a replacement's word may overtake the news of the loss
+            self._incarnations[envelope.sender] = envelope.incarnation
+            self._on_lost(envelope.sender)
         self._react(envelope.sender, envelope.message)
         if self._has_card:
             for request in self._constraints.settled():
-                self._report(request) if request.finish_reason else self._context.waiting.push(request)
-            self._advance()
+                self._report(request) if request.finish_reason else self._enqueue(request)
+            self._wait_for_workers() if self._missing_roles() else self._advance()
         self._flush()
 
     def close(self) -> None:
@@ -86,12 +97,23 @@ class Scheduler:
                 self._on_lost(address)
 
     def _advance(self) -> None:
-        lanes = list(self._lanes.values())
-        while (request := self._context.waiting.peek()) and admit(request, [lane.planner for lane in lanes]):
+        self._down_since = None
+        planners = [lane.planner for lane in self._lanes.values() if lane is not self._scaling.draining]
+        while (request := self._context.waiting.peek()) and admit(request, planners):
             pass
+        if drained := self._scaling.review(list(self._lanes.values())):
+            self._on_lost(drained.address)
         proposers = list(self._proposers.values())
-        for index, lane in enumerate(lanes):
+        for index, lane in enumerate(self._lanes.values()):
             lane.advance(proposers[index % len(proposers)] if proposers else None)
+
+    def _wait_for_workers(self) -> None:
+        """Past the deadline every request fails, and so does each new one until the workers are back."""
+        now, timeout = self._context.clock(), self._context.spec.recovery_timeout
+        self._down_since = now if self._down_since is None else self._down_since
+        if now > self._down_since + timeout:
+            failure = Failure("service", f"there has been no {' or '.join(self._missing_roles())} for {timeout:g} s")
+            self._fail(list(self._requests.values()), failure)
 
     def _flush(self) -> None:
         """After the next step has been sent, since that is what every stream waits for."""
@@ -117,19 +139,37 @@ class Scheduler:
         elif spec.grammar:
             self._constraints.compile(request)
         else:
+            self._enqueue(request)
+
+    def _enqueue(self, request: Request) -> None:
+        request.resume()
+        if not request.finish_reason:
             self._context.waiting.push(request)
+        elif request.finish_reason == "stop" and request.grammar:  # only its check was outstanding
+            self._constraints.check(request)
+        else:
+            self._report(request)
 
     def _cancel(self, client: str, ids: list[int] | None) -> None:
         if ids is None:
             ids = [id_ for owner, id_ in self._requests if owner == client]
-        for request in filter(None, (self._requests.pop((client, id_), None) for id_ in ids)):
-            request.fail(_CANCELLED)
+        self._withdraw(list(filter(None, (self._requests.pop((client, id_), None) for id_ in ids))), _CANCELLED)
+
+    def _fail(self, requests: list[Request], failure: Failure) -> None:
+        self._withdraw(requests, failure)
+        for request in requests:
+            self._report(request)
+
+    def _withdraw(self, requests: list[Request], failure: Failure) -> None:
+        for request in requests:
+            request.fail(failure)
             self._constraints.abandon(request)
             self._retired.append(request)
             for lane in self._lanes.values():
                 if request in lane.planner.running:
                     lane.planner.release(request)
-        self._context.waiting.drop_finished()
+        if requests:
+            self._context.waiting.drop_finished()
 
     def _on_progress(self, lane: Lane, request: Request, progress: m.Progress) -> None:
         if request.finish_reason:
@@ -166,17 +206,24 @@ class Scheduler:
             self._on_ready(address)
 
     def _on_scorer(self, address: str, scorer: m.ScorerReady) -> None:
-        self._lanes[address] = Lane(address, scorer, self._context)
+        numeric_class = scorer.capabilities.numeric_class
         if not self._has_card:
-            self._card, self._numeric_class, self._has_card = scorer.card, scorer.capabilities.numeric_class, True
-            for started in list(self._actors):
-                self._on_started(started, self._actors[started])
-            tokenizer = Tokenizer.from_str(self._card.tokenizer_json)
-            self._vocabulary = Vocabulary.from_tokenizer(tokenizer, self._card.vocab_size)
-            self._constraints = Constraints(
-                self._vocabulary, self._card.eos_token_ids, wake=lambda: self._send(m.SCHEDULER, m.Tick())
-            )
+            self._learn_model(scorer.card, numeric_class)
+        if numeric_class != self._numeric_class:
+            reason = f"the {address} computes as {numeric_class}, and the service as {self._numeric_class}"
+            self._send(m.FRONT, m.Lost(address, self._incarnations.get(address, 0), Failure("config", reason)))
+            return
+        self._lanes[address] = Lane(address, scorer, self._context)
         self._on_ready(address)
+
+    def _learn_model(self, card: ModelCard, numeric_class: str) -> None:
+        self._card, self._numeric_class, self._has_card = card, numeric_class, True
+        for started in list(self._actors):
+            self._on_started(started, self._actors[started])
+        self._vocabulary = Vocabulary.from_tokenizer(Tokenizer.from_str(card.tokenizer_json), card.vocab_size)
+        self._constraints = Constraints(
+            self._vocabulary, card.eos_token_ids, wake=lambda: self._send(m.SCHEDULER, m.Tick())
+        )
 
     def _on_ready(self, address: str) -> None:
         if self._awaited == {address}:
@@ -188,9 +235,26 @@ class Scheduler:
         if proposer := self._proposers.pop(address, None):
             proposer.is_late = True
         if lane := self._lanes.pop(address, None):
-            for request in list(lane.planner.running):
-                lane.planner.release(request)
-                self._context.waiting.push(request)
+            self._scaling.draining = None
+            scored = lane.abandon_steps()
+            self._replay(lane, list(lane.planner.running))
+            for request in scored:
+                request.num_crashes += 1
+            culprits = [request for request in scored if request.num_crashes >= _MAX_CRASHES]
+            self._fail(culprits, Failure("service", f"{_MAX_CRASHES} scorers in a row were lost on this request"))
+        if address == m.SAMPLER:
+            for lane in self._lanes.values():
+                self._replay(lane, lane.abandon_steps())
+
+    def _replay(self, lane: Lane, requests: list[Request]) -> None:
+        for request in requests:
+            lane.planner.release(request)
+            self._context.waiting.push(request)
+
+    def _missing_roles(self) -> list[str]:
+        """Those without which no token can be made."""
+        lacks_sampler = m.SAMPLER not in self._actors and m.SAMPLER in self._context.spec.workers
+        return ["scorer"] * (not self._lanes) + [m.SAMPLER] * lacks_sampler
 
     def _status(self) -> dict[str, Any]:
         pools = [lane.planner.pool for lane in self._lanes.values()]
@@ -199,6 +263,7 @@ class Scheduler:
                 {"role": address.partition("/")[0], "address": address, **msgspec.structs.asdict(actor)}
                 for address, actor in sorted(self._actors.items())
             ],
+            "missing": self._missing_roles(),
             "numeric_class": self._numeric_class,
             "requests": {
                 "running": sum(len(lane.planner.running) for lane in self._lanes.values()),

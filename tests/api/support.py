@@ -52,7 +52,8 @@ def events(response):
 class ScriptedService:
     """Answers each sample with the next script: a list of texts, and then a finish reason or a `Failure`."""
 
-    def __init__(self, info, *scripts, is_up=True):
+    def __init__(self, info, *scripts, is_up=True, missing=()):
+        self.missing = list(missing)
         self.info, self.scripts, self.is_up = info, list(scripts), is_up
 
     def handle(self):
@@ -64,7 +65,7 @@ class ScriptedService:
 
     def send(self, message):
         if isinstance(message, m.StatusQuery) and self.is_up:
-            self._listener.on_events([m.StatusReply(message.id, {})])
+            self._listener.on_events([m.StatusReply(message.id, {"missing": self.missing})])
         elif isinstance(message, m.StatusQuery):
             self._listener.on_failure(Failure("service", "the service is gone"))
         elif isinstance(message, m.Submit):

@@ -33,6 +33,11 @@ def test_health_and_metrics_show_a_lost_service(llm):
     assert (http.get("/health").status_code, metric(http, "outrider:service_up")) == (503, 0)
 
 
+def test_health_shows_a_missing_scorer(llm):
+    assert http_for(llm.info).get("/health").status_code == 200
+    assert http_for(llm.info, missing=["scorer"]).get("/health").status_code == 503
+
+
 def test_reasoning_and_parallel_calls(llm):
     templates = {"default": llm.info.card.chat_templates["default"] + "<think>"}
     info = msgspec.structs.replace(llm.info, card=msgspec.structs.replace(llm.info.card, chat_templates=templates))

@@ -26,6 +26,7 @@ ACTIONS = st.one_of(
     st.tuples(st.just("deliver"), st.integers(1, 40), st.booleans()),
     st.tuples(st.just("cancel"), st.integers(0, 99)),
     st.tuples(st.just("replace"), st.integers(0, 99)),
+    st.tuples(st.just("replace sampler")),
     st.tuples(st.just("wait")),
 )
 
@@ -42,7 +43,7 @@ ACTIONS = st.one_of(
     adaptive=st.booleans(),
 )
 def test_every_request_ends_once_with_its_plain_reply_and_no_block_leaks(actions, **options):
-    simulation, specs, cancelled = Simulation(**options), [], set()
+    simulation, specs, cancelled = Simulation(**options, recovery_timeout=1e9), [], set()
     for action in actions:
         match action:
             case ("submit", length, max_tokens, may_end, priority):
@@ -58,15 +59,19 @@ def test_every_request_ends_once_with_its_plain_reply_and_no_block_leaks(actions
                 simulation.tell(m.Cancel([index % len(specs)]))
             case ("replace", index):
                 simulation.replace(sorted(simulation.workers)[index % len(simulation.workers)])
+            case ("replace sampler",):
+                simulation.replace_sampler()
             case ("wait",):
-                simulation.now += 60
-                simulation.tell(m.Tick())
+                simulation.wait(60)
     simulation.settle()
     for spec in specs:
         tokens, expected = simulation.tokens(spec.id), plain_reply(spec)
         ends = [event.finish_reason for event in simulation.events[spec.id] if event.finish_reason]
         if spec.id in cancelled and not ends:
             assert tokens == expected[: len(tokens)]
+        elif ends == ["error"]:
+            assert "scorers in a row" in simulation.events[spec.id][-1].failure.message
+            assert sum(action[0] == "replace" for action in actions) >= 4 and tokens == expected[: len(tokens)]
         else:
             assert tokens == expected
             assert ends == [simulation.events[spec.id][-1].finish_reason]

@@ -69,7 +69,8 @@ class FakeScorer(Worker):
         num_rows = sum(item.end_position - item.first_position + len(item.draft) for item in call.items)
         assert 0 < num_rows <= self.simulation.spec.max_num_batched_tokens
         verdicts = [judge(self.score(item), self.simulation.random) for item in call.items]
-        self.simulation.post(m.SAMPLER, 0, m.SCHEDULER, m.Verdicts(call.step, verdicts, m.Timing(0.01, 0.0)))
+        message = m.Verdicts(call.step, verdicts, m.Timing(0.01, 0.0))
+        self.simulation.post(m.SAMPLER, self.simulation.sampler_incarnation, m.SCHEDULER, message)
 
     def score(self, item):
         tokens, blocks = self.update(item.update), self.blocks[item.update.key]
@@ -119,7 +120,9 @@ class Simulation:
         self.links = collections.defaultdict(collections.deque)
         self.events = collections.defaultdict(list)
         self.workers = {}
-        self._ready = m.ScorerReady(
+        self.sampler_incarnation = 0
+        self.to_front = []
+        self.ready = m.ScorerReady(
             model_card or card(), m.Capabilities("fake", BLOCK_SIZE, True), num_blocks, {1: 0.01, 16: 0.011}
         )
         addresses = [*(f"scorer/{index}" for index in range(num_scorers)), "proposer/0"]
@@ -129,19 +132,32 @@ class Simulation:
             self.start(address)
         self.settle()
 
-    def start(self, address, incarnation=0):
+    def start(self, address, incarnation=0, ready=None):
         worker = (FakeScorer if address.startswith("scorer") else FakeProposer)(self, address, incarnation)
         self.workers[address] = worker
         if isinstance(worker, FakeScorer):
-            worker.send(m.SCHEDULER, self._ready)
+            worker.send(m.SCHEDULER, ready or self.ready)
         worker.send(m.SCHEDULER, m.Started(m.ActorInfo("here", "cpu", 1)))
 
-    def replace(self, address):
-        """What the old worker has sent may still arrive, but what was sent to it is lost."""
-        incarnation = self.workers[address].incarnation
+    def kill(self, address):
+        """What the worker has sent may still arrive, but what was sent to it is lost."""
+        incarnation = self.workers.pop(address).incarnation
         self.tell(m.Lost(address, incarnation, m.Failure("service", "killed")), m.FRONT)
         self.links.pop((m.SCHEDULER, 0, address), None)
-        self.start(address, incarnation + 1)
+        return incarnation
+
+    def replace(self, address):
+        self.start(address, self.kill(address) + 1)
+
+    def replace_sampler(self):
+        """The steps that it held are lost, and the new one's word comes before the front's."""
+        self.links.pop((m.SAMPLER, self.sampler_incarnation, m.SCHEDULER), None)
+        self.sampler_incarnation += 1
+        self.post(m.SAMPLER, self.sampler_incarnation, m.SCHEDULER, m.Started(m.ActorInfo("here", "cpu", 1)))
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.tell(m.Tick())
 
     def post(self, sender, incarnation, to, message):
         self.links[sender, incarnation, to].append(m.encode(m.Envelope(sender, incarnation, to, message)))
@@ -163,6 +179,8 @@ class Simulation:
         elif isinstance(envelope.message, m.ToClient):
             for event in envelope.message.events:
                 self.events[event.id].append(event)
+        else:
+            self.to_front.append(envelope.message)
         return True
 
     def settle(self, skip=None):

@@ -57,9 +57,11 @@ def create_app(handle: Handle, api_key: str | None = None) -> FastAPI:
     @app.get("/health")
     def health() -> Response:
         try:
-            handle.status(STATUS_TIMEOUT_SECONDS)
+            status = handle.status(STATUS_TIMEOUT_SECONDS)
         except OutriderError:  # the cause can name nodes and paths, and this route needs no key
             raise ApiError(503, "service", "the service does not answer") from None
+        if missing := status.get("missing"):
+            raise ApiError(503, "service", f"the service has no {' or '.join(missing)}")
         return json_response({"status": "ok"})
 
     @app.get("/metrics")

@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -13,8 +14,17 @@ from outrider.outputs import Delta
 from outrider.sched import messages as m
 
 _MAX_SUBMITTED = 1024  # enough to keep a service full, and far below its queue's limit
+_MAX_RESUBMITS = 8  # without a new token; the request itself may be what kills the scheduler
 
 Arrival = tuple[m.Progress, float]
+
+
+@dataclass
+class _Sample:
+    request: int
+    index: int
+    tokens: list[int] = field(default_factory=list)
+    num_resubmits: int = 0
 
 
 class Call:
@@ -32,7 +42,7 @@ class Call:
         self._switchboard = switchboard
         self._notify = notify
         self._unsent = deque(range(len(generations)))
-        self._running: dict[int, tuple[int, int]] = {}  # request and sample index, by id
+        self._running: dict[int, _Sample] = {}  # by id
 
     def __enter__(self) -> "Call":
         self._submit_more()
@@ -48,22 +58,36 @@ class Call:
     def is_running(self) -> bool:
         return bool(self._running)
 
-    def absorb(self, arrival: Arrival) -> tuple[int, Delta]:
+    def absorb(self, arrival: Arrival) -> Iterator[tuple[int, Delta]]:
+        """Gives the request's index and its delta, or nothing if the sample had to be submitted again."""
         progress, when = arrival
-        request, sample = self._running[progress.id]
+        sample = self._running[progress.id]
+        if progress.tokens:
+            sample.tokens += progress.tokens
+            sample.num_resubmits = 0
         if progress.finish_reason:
             del self._running[progress.id]
+            if progress.failure == m.SCHEDULER_LOST:
+                self._connection.send(m.Cancel([progress.id]))  # it may have been on its way, and reach the new one
+                if sample.num_resubmits < _MAX_RESUBMITS:
+                    sample.num_resubmits += 1
+                    self._connection.send(m.Submit([self._register(sample)]))
+                    return
             self._submit_more()
-        return request, self._generations[request].absorb(sample, progress, when)
+        yield sample.request, self._generations[sample.request].absorb(sample.index, progress, when)
 
     def _submit_more(self) -> None:
-        specs, notify = [], self._notify
+        specs = []
         while self._unsent and len(self._running) < _MAX_SUBMITTED:
             request = self._unsent.popleft()
             self._generations[request].start()
-            for sample, spec in enumerate(self._generations[request].specs):
-                id_ = self._switchboard.expect(lambda event: notify((event, time.perf_counter())))  # type: ignore[arg-type]
-                self._running[id_] = request, sample
-                specs.append(msgspec.structs.replace(spec, id=id_))
+            specs += [self._register(_Sample(request, index)) for index in range(len(self._generations[request].specs))]
         if specs:
             self._connection.send(m.Submit(specs))
+
+    def _register(self, sample: _Sample) -> m.RequestSpec:
+        notify = self._notify
+        id_ = self._switchboard.expect(lambda event: notify((event, time.perf_counter())))  # type: ignore[arg-type]
+        self._running[id_] = sample
+        spec = self._generations[sample.request].specs[sample.index]
+        return msgspec.structs.replace(spec, id=id_, reply=sample.tokens.copy())

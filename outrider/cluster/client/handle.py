@@ -62,7 +62,7 @@ class Handle:
         return self.preparer.default_params()
 
     def status(self, timeout: float | None = 60) -> dict[str, Any]:
-        reply: Future[m.Event] = Future()
+        reply: Future[m.Progress | m.StatusReply] = Future()
         self._check_open()
         id_ = self._switchboard.expect(reply.set_result)
         try:
@@ -73,6 +73,8 @@ class Handle:
         finally:
             self._switchboard.drop(id_)
         if isinstance(event, m.Progress):
+            if event.failure == m.SCHEDULER_LOST:
+                return self.status(timeout)
             assert event.failure
             raise event.failure.to_error()
         return {"model": self.info.model_name, **event.status}
@@ -131,7 +133,7 @@ class Handle:
         arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
         with Call(generations, self._connection, self._switchboard, arrivals.put) as call:
             while call.is_running:
-                yield call.absorb(arrivals.get())
+                yield from call.absorb(arrivals.get())
 
     async def arun(self, generations: Sequence[Generation]) -> AsyncGenerator[tuple[int, Delta]]:
         self._check_open()
@@ -139,7 +141,8 @@ class Handle:
         notify = functools.partial(_put_from_thread, asyncio.get_running_loop(), arrivals)
         with Call(generations, self._connection, self._switchboard, notify) as call:
             while call.is_running:
-                yield call.absorb(await arrivals.get())
+                for item in call.absorb(await arrivals.get()):
+                    yield item
 
     def _check_open(self) -> None:
         if not self._finalizer.alive:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from outrider.errors import Failure
 from outrider.sched import messages as m
 
-Sink = Callable[[m.Event], None]
+Sink = Callable[[m.Progress | m.StatusReply], None]
 
 
 class Switchboard:
@@ -32,6 +32,9 @@ class Switchboard:
 
     def on_events(self, events: list[m.Event]) -> None:
         for event in events:
+            if isinstance(event, m.Interrupted):
+                self.on_failure(event.failure)
+                continue
             is_last = isinstance(event, m.StatusReply) or event.finish_reason
             if sink := self._sinks.pop(event.id, None) if is_last else self._sinks.get(event.id):
                 sink(event)

@@ -1,22 +1,20 @@
-"""The actor that clients talk to. It starts and watches the roles' actors, and holds no request state."""
+"""The actor that clients talk to. It supervises the roles' actors, and holds no request state."""
 
 import asyncio
 import functools
 import time
-from typing import Any
+from collections.abc import Iterable
 
 import ray
 from cachetools import LRUCache
 
 from outrider.actors.links import Endpoint, Links
-from outrider.actors.ray_host import HostActor
 from outrider.cluster.service.connection import ServiceInfo
 from outrider.cluster.service.mailboxes import LEASE_SECONDS, Mailbox
 from outrider.cluster.service.plan import Plan
+from outrider.cluster.service.supervisor import Supervisor
 from outrider.errors import Failure
 from outrider.sched import messages as m
-
-_WATCH_SECONDS = 10
 
 
 @ray.remote(num_cpus=0, max_task_retries=5, max_concurrency=100_000, enable_task_events=False)
@@ -30,13 +28,11 @@ class Front:
         self._expired: LRUCache[str, None] = LRUCache(4096)  # clients that must be told so if they return
         on_message = functools.partial(asyncio.get_event_loop().call_soon_threadsafe, self._on_message)
         self._links = Links(on_message, ray.get_runtime_context().current_actor)
-        self._peers = {m.FRONT: self._links.endpoint}
-        self._actors: dict[str, Any] = {}
-        for roles in [plan.roles] if plan.config.placement == "fused" else [[role] for role in plan.roles]:
-            actor = HostActor.remote(roles, incarnation=0)  # type: ignore[attr-defined]
-            self._actors |= dict.fromkeys((role.address for role in roles), actor)
-        self._tasks = [asyncio.ensure_future(task) for task in (self._start(), self._end_leases())]
-        self._tasks += [asyncio.ensure_future(self._watch(address)) for address in self._actors]
+        self._scheduler: Endpoint | None = None
+        self._scheduler_lost_at = time.monotonic()
+        self._held: list[tuple[str, bytes]] = []  # clients' messages, while there is no scheduler
+        self._supervisor = Supervisor(plan, self._links.endpoint, self._on_scheduler, self._on_lost)
+        self._deadlines = asyncio.ensure_future(self._keep_deadlines())
 
     async def describe(self) -> bytes:
         """Waits until the service has started or failed."""
@@ -50,7 +46,10 @@ class Front:
         """From a client. It opens the client's mailbox."""
         if client not in self._expired:
             for data in self._mailboxes.setdefault(client, Mailbox(push_to)).posts.accept(number, batch):
-                self._links.send(self._peers[m.SCHEDULER], data)
+                if self._scheduler:
+                    self._links.send(self._scheduler, data)
+                else:
+                    self._held.append((client, data))
 
     async def fetch(self, client: str, num_received: int) -> bytes:
         events: list[m.Event] = []
@@ -65,36 +64,58 @@ class Front:
     async def stop(self) -> None:
         self._fail(Failure("service", "the service was stopped"))
         await asyncio.sleep(0.01)  # pending fetches take that answer back
-        for actor in self._actors.values():
-            ray.kill(actor)
-
-    async def _start(self) -> None:
-        for address, actor in self._actors.items():
-            self._peers[address] = await actor.endpoint.remote()
-        for actor in set(self._actors.values()):
-            actor.start.remote(self._peers)
+        await self._supervisor.stop()
 
     def _on_message(self, data: bytes) -> None:
-        match message := m.decode_envelope(data).message:
-            case m.ToClient(client, events) if client in self._mailboxes:
-                if push_to := self._mailboxes[client].push_to:
-                    self._links.send(push_to, data)
-                else:
-                    self._mailboxes[client].put(events)
+        envelope = m.decode_envelope(data)
+        if envelope.sender == m.SCHEDULER and envelope.incarnation != self._supervisor.scheduler_incarnation:
+            return
+        match message := envelope.message:
+            case m.ToClient(client, events):
+                self._tell_client(client, events, data)
             case m.Serving():
+                self._supervisor.serving = message
                 self._info = self._plan.info(message, self._links.endpoint.node)
                 self._settled.set()
             case m.Lost():
-                self._on_lost(message)
+                self._supervisor.report(message)
+            case m.Crowded():
+                self._supervisor.add_scorer()
+            case m.Drained(address):
+                self._supervisor.retire(address)
+
+    def _tell_client(self, client: str, events: list[m.Event], data: bytes) -> None:
+        if mailbox := self._mailboxes.get(client):
+            if mailbox.push_to:
+                self._links.send(mailbox.push_to, data)
+            else:
+                mailbox.put(events)
+
+    def _interrupt(self, clients: Iterable[str], failure: Failure) -> None:
+        for client in clients:
+            message = m.ToClient(client, [m.Interrupted(failure)])
+            self._tell_client(client, message.events, m.encode(m.Envelope(m.FRONT, 0, client, message)))
 
     def _tell_scheduler(self, sender: str, message: m.Message) -> None:
-        self._links.send(self._peers[m.SCHEDULER], m.encode(m.Envelope(sender, 0, m.SCHEDULER, message)))
+        if self._scheduler:
+            self._links.send(self._scheduler, m.encode(m.Envelope(sender, 0, m.SCHEDULER, message)))
+
+    def _on_scheduler(self, scheduler: Endpoint) -> None:
+        self._scheduler = scheduler
+        for client, data in self._held:
+            if client in self._mailboxes:
+                self._links.send(scheduler, data)
+        self._held.clear()
 
     def _on_lost(self, lost: m.Lost) -> None:
-        if lost.address.startswith("proposer") and self._info:
-            self._tell_scheduler(m.FRONT, lost)
-        else:
+        if not self._info:
             self._fail(lost.failure)
+        elif lost.address != m.SCHEDULER:
+            self._tell_scheduler(m.FRONT, lost)
+        elif self._scheduler:
+            self._links.drop(self._scheduler)
+            self._scheduler, self._scheduler_lost_at = None, time.monotonic()
+            self._interrupt(self._mailboxes, m.SCHEDULER_LOST)
 
     def _fail(self, failure: Failure) -> None:
         if not self._failure:
@@ -103,23 +124,21 @@ class Front:
             for mailbox in self._mailboxes.values():
                 mailbox.put([])
 
-    async def _watch(self, address: str) -> None:
-        while True:
-            try:
-                await self._actors[address].wait.remote(_WATCH_SECONDS)
-            except ray.exceptions.ActorUnavailableError:  # it may yet answer
-                await asyncio.sleep(1)
-            except ray.exceptions.RayError as error:
-                self._on_lost(m.Lost(address, 0, Failure("service", f"the {address} actor died: {error}")))
-                return
-
-    async def _end_leases(self) -> None:
+    async def _keep_deadlines(self) -> None:
+        timeout = self._plan.config.recovery_timeout
         while True:
             await asyncio.sleep(1)
-            for client, mailbox in list(self._mailboxes.items()):
-                if time.monotonic() > mailbox.last_heard + LEASE_SECONDS:
-                    del self._mailboxes[client]
-                    self._expired[client] = None
-                    if mailbox.push_to and all(other.push_to != mailbox.push_to for other in self._mailboxes.values()):
-                        self._links.drop(mailbox.push_to)
-                    self._tell_scheduler(client, m.Cancel(None))
+            self._end_leases()
+            if self._held and time.monotonic() > self._scheduler_lost_at + timeout:
+                failure = Failure("service", f"there has been no scheduler for {timeout:g} s")
+                self._interrupt({client for client, _ in self._held}, failure)
+                self._held.clear()
+
+    def _end_leases(self) -> None:
+        for client, mailbox in list(self._mailboxes.items()):
+            if time.monotonic() > mailbox.last_heard + LEASE_SECONDS:
+                del self._mailboxes[client]
+                self._expired[client] = None
+                if mailbox.push_to and all(other.push_to != mailbox.push_to for other in self._mailboxes.values()):
+                    self._links.drop(mailbox.push_to)
+                self._tell_scheduler(client, m.Cancel(None))

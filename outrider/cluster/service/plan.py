@@ -7,7 +7,7 @@ import msgspec
 
 from outrider.actors.host import RoleSpec
 from outrider.actors.specs import ScorerSpec
-from outrider.cluster.config import Config
+from outrider.cluster.config import Config, RoleConfig
 from outrider.cluster.service.connection import ServiceInfo
 from outrider.drafters.methods import DrafterSpec
 from outrider.errors import ConfigError
@@ -20,6 +20,7 @@ class Plan(msgspec.Struct, frozen=True):
     config: Config
     roles: list[RoleSpec]
     target: ModelSpec
+    extra_scorers: list[RoleSpec] = []  # started only under load
 
     def info(self, serving: m.Serving, front_node: str | None = None) -> ServiceInfo:
         config, speculation = self.config, self.config.speculative_config
@@ -44,10 +45,9 @@ class Plan(msgspec.Struct, frozen=True):
 
 def make_plan(config: Config) -> Plan:
     speculation = config.speculative_config
-    device = "cpu" if config.device == "auto" else config.device
     target = ModelSpec(
         Checkpoint.resolve(config.model, config.revision),
-        device=device,
+        device=_device(config, config.scorer),
         dtype=config.dtype,
         quantization=config.quantization,
         max_model_len=config.max_model_len,
@@ -55,25 +55,48 @@ def make_plan(config: Config) -> Plan:
         max_num_batched_tokens=config.max_num_batched_tokens,
         kv_cache_memory_bytes=config.kv_cache_memory_bytes,
         prefix_cache_bytes=_prefix_cache_bytes(config),
-        num_threads=config.num_threads,
+        num_threads=_num_threads(config, config.scorer),
         hf_overrides=config.hf_overrides,
         chat_template=_read_template(config.chat_template),
     )
     needs_costs = speculation.adaptive and speculation.max_draft_size > 0
-    workers = [
-        RoleSpec("scorer/0", ScorerSpec(target, config.logprobs_mode, needs_costs), device),
-        RoleSpec(m.SAMPLER, None),
-    ]
+    scorer = ScorerSpec(target, config.logprobs_mode, needs_costs)
+    scorers = [RoleSpec(f"scorer/{index}", scorer, target.device) for index in range(config.scorer.most_replicas)]
+    workers = [*scorers[: config.scorer.replicas], RoleSpec(m.SAMPLER, None)]
+    extra_scorers = scorers[config.scorer.replicas :]
     if speculation.max_draft_size:
-        workers.append(RoleSpec("proposer/0", _drafter_spec(config, device), device))
+        device = _device(config, config.proposer)
+        drafter = _drafter_spec(config, device)
+        workers += [RoleSpec(f"proposer/{index}", drafter, device) for index in range(config.proposer.replicas)]
     scheduler = SchedulerSpec(
         workers=[role.address for role in workers],
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
         num_speculative_tokens=speculation.max_draft_size,
         adaptive=speculation.adaptive,
+        steps_in_flight=2 if _overlaps(config) else 1,
+        recovery_timeout=config.recovery_timeout,
+        scale_up_delay=config.scale_up_delay if extra_scorers else None,
+        scale_down_delay=config.scale_down_delay,
     )
-    return Plan(config, [RoleSpec(m.SCHEDULER, scheduler), *workers], target)
+    return Plan(config, [RoleSpec(m.SCHEDULER, scheduler), *workers], target, extra_scorers)
+
+
+def _device(config: Config, role: RoleConfig) -> str:
+    device = role.device or config.device
+    return "cpu" if device == "auto" else device
+
+
+def _num_threads(config: Config, role: RoleConfig) -> int | None:
+    return config.num_threads or (max(1, int(role.num_cpus)) if role.num_cpus else None)
+
+
+def _overlaps(config: Config) -> bool:
+    """Halving a batch costs a second pass, which only a drafting model on its own hardware wins back."""
+    if config.overlap is not None:
+        return config.overlap
+    are_apart = config.placement == "split" and config.scorer.bundle and config.proposer.bundle
+    return bool(are_apart and config.speculative_config.model)
 
 
 def _drafter_spec(config: Config, device: str) -> DrafterSpec:
@@ -86,7 +109,7 @@ def _drafter_spec(config: Config, device: str) -> DrafterSpec:
             max_model_len=config.max_model_len,
             max_num_seqs=config.max_num_seqs,
             prefix_cache_bytes=_prefix_cache_bytes(config),
-            num_threads=config.num_threads,
+            num_threads=_num_threads(config, config.proposer),
         )
     return DrafterSpec(speculation.method, model, speculation.prompt_lookup_min, speculation.prompt_lookup_max)
 

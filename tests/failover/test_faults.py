@@ -1,0 +1,103 @@
+"""Real faults under load on three Ray nodes. The model is a hybrid, so replays rebuild both kinds of cache."""
+
+import os
+
+import pytest
+import ray
+
+from outrider import LLM, ConfigError
+from tests.support.cluster import wait_until
+from tests.support.engine import local, replies
+from tests.support.faults import SPREAD_OUT, ThreeNodes, actors, inflict, mixed_load, random_faults, under_load, whole
+
+LOAD = mixed_load()
+NUM_FAULTS = int(os.environ.get("OUTRIDER_CHAOS_FAULTS", "3"))
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return tiny_model("bamba")
+
+
+@pytest.fixture(scope="module")
+def calm(model):
+    with local(model, enable_prefix_caching=False) as llm:
+        expected = replies(llm, *LOAD)
+    assert not any(sample.error for samples, _ in expected for sample in samples)
+    return expected
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ThreeNodes() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def llm(cluster, model):
+    with LLM(model, address=cluster.address, **SPREAD_OUT) as llm:
+        yield llm
+
+
+def test_each_role_runs_where_it_was_pinned(llm):
+    nodes = {node["NodeID"]: node for node in ray.nodes()}
+    node_of = {address: nodes[actor["node"]] for address, actor in whole(llm).items()}
+    assert node_of["scheduler"]["Labels"]["work"] == "control"
+    assert node_of["proposer/0"]["Labels"]["work"] == "draft"
+    assert "sample" in node_of["sampler"]["Resources"]
+    assert "score" in node_of["scorer/0"]["Resources"] and "score" in node_of["scorer/1"]["Resources"]
+    assert node_of["scorer/0"] is not node_of["scorer/1"]
+
+
+@pytest.mark.parametrize(
+    ("scorer", "reason"),
+    [
+        ({"resources": {"GPU": 1}}, "needs 1 GPU, and no node has more than 0"),
+        ({"labels": {"zone": "moon"}}, "no node has the labels"),
+        ({"resources": {"score": 1}}, "no node has 1 score free"),
+    ],
+)
+def test_what_cannot_be_placed_says_what_is_missing(llm, model, scorer, reason):
+    with pytest.raises(ConfigError, match=reason):
+        LLM(model, placement="fused", scorer=scorer, placement_timeout=0.5)
+
+
+@pytest.mark.parametrize(
+    ("fault", "address"),
+    [
+        ("kill", "scheduler"),
+        ("kill", "sampler"),
+        ("kill", "proposer/0"),
+        ("kill", "scorer/0"),
+        ("freeze", "scorer/1"),
+        ("remove_node", None),
+    ],
+)
+def test_a_fault_changes_no_reply(llm, cluster, calm, fault, address):
+    with under_load(llm, LOAD, calm):
+        inflict(llm, cluster, fault, address)
+    drafts = llm.status()["speculation"]["drafts"]
+    assert replies(llm, *LOAD) == calm
+    assert llm.status()["speculation"]["drafts"] > drafts
+    assert llm.status()["totals"]["prefix_cache_hits"] > 0
+
+
+@pytest.mark.timeout(300 + 60 * NUM_FAULTS)
+def test_random_faults_change_no_reply(llm, cluster, calm):
+    with under_load(llm, LOAD, calm):
+        for fault, address in random_faults(NUM_FAULTS, seed=1):
+            inflict(llm, cluster, fault, address)
+
+
+def test_a_scorer_is_added_under_load_and_leaves_after_it(llm, model, calm):
+    options = {"max_num_seqs": 4, "scale_up_delay": 0.2, "scale_down_delay": 1, "num_threads": 1}
+    with LLM(model, scorer={"max_replicas": 2, "labels": {"work": "control"}}, **options) as elastic:
+        num_groups = num_placement_groups()
+        with under_load(elastic, LOAD, calm):
+            wait_until(lambda: "scorer/1" in actors(elastic), seconds=120)
+            assert num_placement_groups() == num_groups + 1
+        wait_until(lambda: "scorer/1" not in actors(elastic) and num_placement_groups() == num_groups)
+
+
+def num_placement_groups():
+    return sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values())

@@ -1,0 +1,114 @@
+"""A service spread over a real Ray cluster, a mixed load for it, and faults to inflict on it."""
+
+import contextlib
+import os
+import random
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+from ray._private import ray_constants
+
+from outrider import SamplingParams, StructuredOutputsParams
+from tests.support.cluster import Cluster, wait_until
+from tests.support.engine import greedy, ids, is_idle, random_prompt, replies
+
+ADDRESSES = ["proposer/0", "sampler", "scheduler", "scorer/0", "scorer/1"]
+SPREAD_OUT = {
+    "scorer": {"resources": {"score": 1}, "replicas": 2},
+    "proposer": {"num_cpus": 1, "labels": {"work": "draft"}},
+    "scheduler": {"labels": {"work": "control"}},
+    "sampler": {"resources": {"sample": 1}},
+    "speculative_config": {"num_speculative_tokens": 3, "adaptive": False},
+    "overlap": True,
+    "num_threads": 1,
+    "kv_cache_memory_bytes": 50 << 20,
+    "freeze_timeout": 6,
+}
+
+
+class ThreeNodes(Cluster):
+    """This process may join it while it is open. The head and the `spare` node have room for a scorer each."""
+
+    def __init__(self):
+        super().__init__(num_cpus=1, resources={"score": 1}, labels={"work": "control"})
+        self.add_node(resources={"sample": 1}, labels={"work": "draft"})
+        self.add_spare()
+
+    def __enter__(self):
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(mock.patch.dict(os.environ, self.env))
+        self._patches.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        return self
+
+    def __exit__(self, *_):
+        super().__exit__()
+        getattr(self, "_patches", contextlib.ExitStack()).close()
+
+    def add_spare(self):
+        self.spare = self.add_node(resources={"score": 1})
+
+
+def mixed_load(length=150):
+    """Prompts that share a prefix, with every kind of state that a replay must rebuild."""
+    sampled = {"temperature": 0.9, "max_tokens": length, "ignore_eos": True}
+    grammar = StructuredOutputsParams(regex=f"([a-m][n-z][0-9]é){{{length // 4}}}")
+    params = [
+        greedy(max_tokens=length, logprobs=2, prompt_logprobs=1),
+        SamplingParams(**sampled, seed=1, n=2, frequency_penalty=0.4, repetition_penalty=1.2, logprobs=0),
+        SamplingParams(**sampled, seed=2, stop=["e never"], top_k=20),
+        SamplingParams(max_tokens=2 * length, seed=3, presence_penalty=0.5, structured_outputs=grammar),
+    ]
+    prefix = random_prompt(140)["prompt_token_ids"]
+    return [ids([*prefix, 10 + index]) for index in range(len(params))], params
+
+
+def actors(llm):
+    return {actor["address"]: actor for actor in llm.status()["actors"]}
+
+
+def whole(llm):
+    """The actors, once all are there."""
+    return wait_until(lambda: list(found := actors(llm)) == ADDRESSES and found, seconds=240)
+
+
+def inflict(llm, cluster, fault, address):
+    """Returns once the victim is replaced."""
+    before = whole(llm)
+    if fault == "remove_node":
+        cluster.remove_node(cluster.spare)
+        cluster.add_spare()
+        wait_until(lambda: actors(llm) != before)
+    else:
+        os.kill(before[address]["pid"], {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[fault])
+        wait_until(lambda: actors(llm).get(address) != before[address])
+    whole(llm)
+
+
+@contextlib.contextmanager
+def under_load(llm, load, expected, num_clients=2):
+    """Clients repeat the load for as long as the block runs. Every reply must be the calm one."""
+    done = threading.Event()
+
+    def client():
+        while not done.is_set():
+            assert replies(llm, *load) == expected
+
+    pool = ThreadPoolExecutor(num_clients)
+    clients = [pool.submit(client) for _ in range(num_clients)]
+    try:
+        wait_until(lambda: llm.status()["requests"]["running"] > 2)
+        yield
+    finally:
+        done.set()
+        pool.shutdown(wait=False)
+    for future in clients:
+        future.result(timeout=120)
+    wait_until(lambda: is_idle(llm))
+
+
+def random_faults(count, seed):
+    generator = random.Random(seed)
+    kinds = generator.choices(["kill", "freeze", "remove_node"], [8, 2, 1], k=count)
+    return [(kind, generator.choice(ADDRESSES)) for kind in kinds]

@@ -26,7 +26,7 @@ class Proposer:
         self._streams: dict[int, DraftStream] = {}
         self._background = ThreadPoolExecutor(1, "outrider-grammar-load")
         self._last_step = 0
-        self._is_paired = False
+        self._is_paired = self._is_ahead = False
 
     def handle(self, envelope: m.Envelope) -> None:
         match envelope.message:
@@ -40,6 +40,13 @@ class Proposer:
             case m.DraftCall() as call if call.step > self._last_step:
                 self._last_step = call.step
                 self._draft(call)
+                if call.ahead and not self._is_ahead:
+                    self._is_ahead = True
+                    self._send(envelope.to, m.Tick())
+            case m.Tick():  # one pass for each, so that a call never waits for more than one
+                self._is_ahead = self._grower.draft_ahead()
+                if self._is_ahead:
+                    self._send(envelope.to, m.Tick())
             case m.Forget(updates):
                 for update in updates:
                     if stream := self._streams.pop(update.key, None):
@@ -63,7 +70,7 @@ class Proposer:
         except Exception:
             logger.exception("drafting failed, so this step goes without")
             drafts = {}
-        self._send(m.SCHEDULER, m.Drafts(call.step, drafts))
+        self._send(m.SCHEDULER, m.Drafts(call.step, drafts, self._grower.ahead_hits))
 
     def _update(self, update: m.Update) -> DraftStream:
         if join := update.join:

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
+from outrider.drafters.ahead import Lookahead
 from outrider.drafters.base import Drafter, DraftStream
 from outrider.drafters.calibration import Calibration
 from outrider.drafters.tree import Node, Tree
@@ -18,6 +19,7 @@ _OPTIMISM = 1.8  # a pass also corrects the lookups' odds, and opens the way for
 _HOPEFUL = (0.8, 0.1)  # the odds of a model's first and second guess, until it has a record
 _MAX_READING_STEPS = 64  # unread tokens are paid for over the steps that a reply may yet take, up to this many
 _MAX_READ_PER_STEP = 2048  # tokens; more requests are taken on in later steps
+_MAX_READ_AHEAD = 128  # tokens
 _PROBE_SHARE = 0.005  # of the time, for trying a model that seems not to pay
 
 
@@ -34,30 +36,52 @@ class Grower:
         self._recent: dict[int, deque[tuple[float, ...]]] = {}
         self._recent_overall: deque[tuple[float, ...]] = deque([_HOPEFUL], _NUM_RECENT)
         self._last_modelled = time.monotonic()
+        self._lookaheads: dict[int, Lookahead] = {}
+        self.ahead_hits: list[bool] = []  # for the last call's requests that were drafted ahead for
 
     def grow(self, call: DraftCall, streams: dict[DraftStream, int]) -> dict[int, Draft]:
         """`streams` has the greatest depth of each draft."""
-        trees = []
+        trees, self.ahead_hits = [], []
         for stream, max_depth in streams.items():
             if stream.key in self._trees:
                 self._trees[stream.key].learn()
             self._trees[stream.key] = Tree(stream, max_depth, call.max_size, self._calibration)
             trees.append(self._trees[stream.key])
+            if lookahead := self._lookaheads.pop(stream.key, None):
+                trees[-1].model_guesses = lookahead.still_valid()
+                self.ahead_hits.append(() in trees[-1].model_guesses)
         unread = self._readable(trees)
         drawn: list[tuple[Tree, Node]] = []
         while True:
             bar = self._select(call, trees, drawn, unread)
             places, num_rows = self._worth_modelling(call, unread, bar)
             if not places:
+                if call.ahead:
+                    self._look_ahead(unread)
                 return {tree.stream.key: tree.draft() for tree in trees if tree.chosen}
             drawn += self._ask_model(places, num_rows)
+
+    def draft_ahead(self) -> bool:
+        """One pass of the model, for a step that is still to come. False if there is nothing more to do."""
+        lookaheads = self._lookaheads.values()
+        if not any(lookahead.extend(self._drafters[self._model_index or 0]) for lookahead in lookaheads):
+            return False
+        self._last_modelled = time.monotonic()
+        return True
 
     def forget(self, stream: DraftStream) -> None:
         if tree := self._trees.pop(stream.key, None):
             tree.learn()
         self._recent.pop(stream.key, None)
+        self._lookaheads.pop(stream.key, None)
         for drafter in self._drafters:
             drafter.forget(stream)
+
+    def _look_ahead(self, unread: dict[Tree, int]) -> None:
+        for tree, num_unread in unread.items():
+            # The next call waits for a pass that has begun, so none may have a long prompt to read.
+            if not tree.stream.sampling.by_ratio and (tree.root.modelled or num_unread <= _MAX_READ_AHEAD):
+                self._lookaheads[tree.stream.key] = Lookahead(tree)
 
     def _readable(self, trees: list[Tree]) -> dict[Tree, int]:
         """The trees that the model can serve in this step, with the tokens that it must read for each."""
@@ -114,6 +138,8 @@ class Grower:
                 index: [guess for guess in found if matcher.is_legal((*node.path, guess.token))]
                 for index, found in guesses.items()
             }
+        if self._model_index is not None and node.path in tree.model_guesses:
+            guesses[self._model_index] = tree.model_guesses[node.path]
         tree.add(node, guesses)
 
     def _worth_modelling(
@@ -143,15 +169,16 @@ class Grower:
     def _promising(self, call: DraftCall, tree: Tree, bar: float, row_price: float) -> tuple[list[Node], float]:
         """The nodes to model, ancestors included, and the tokens that their children may be expected to add."""
         open_nodes = [node for node in (tree.root, *tree.chosen) if not node.modelled and tree.can_extend(node)]
+        unknown = [node for node in open_nodes if node.path not in tree.model_guesses]
         if not call.prices.second:
-            return open_nodes, 0.0
+            return open_nodes if unknown else [], 0.0
         if len(tree.chosen) == call.max_size:
             bar = max(bar, tree.chosen[-1].chance)
         recent = self._recent.get(tree.stream.key) or self._recent_overall
         odds = sorted(itertools.chain.from_iterable(recent), reverse=True)
         wanted: set[Node] = set()
         total_gain = 0.0
-        for node in open_nodes:
+        for node in unknown:
             # Squared, since the model is still worth asking where a lookup is unsure.
             unclaimed = node.chance * (1 - sum(child.odds**2 for child in node.children.values()))
             gains = itertools.takewhile(lambda gain: gain > 0, (unclaimed * value - bar for value in odds))
@@ -175,6 +202,8 @@ class Grower:
         drawn = []
         for (tree, node), guesses in zip(places, answers, strict=True):
             node.modelled = True
+            if guesses:
+                tree.model_guesses[node.path] = guesses
             tree.add(node, {self._model_index: guesses})
             children = [node.children[guess.token] for guess in guesses]
             if children:

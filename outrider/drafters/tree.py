@@ -29,6 +29,7 @@ class Tree:
         self.stream = stream
         self.root = Node(())
         self.chosen: list[Node] = []  # likeliest first
+        self.model_guesses: dict[Path, list[Guess]] = {}  # from this step, and from drafting ahead of it
         self.num_tokens_left = num_tokens_left
         self._max_depth = min(num_tokens_left, max_size)
         self._calibration = calibration

@@ -119,6 +119,7 @@ class Lane:
         if drafting := self._drafting.pop(message.step, None):
             seconds = self._context.clock() - drafting.started
             self._context.stats.seconds["drafting"] += seconds
+            self._context.stats.ahead_hits.update(message.ahead_hits)
             for request in drafting.requests:
                 request.in_flight = False
             requests = [request for request in drafting.requests if not request.finish_reason]
@@ -178,7 +179,8 @@ class Lane:
         step = next(self._context.step_ids)
         self._drafting[step] = _Drafting(requests, proposer, self._context.clock())
         items = [DraftItem(proposer.copies.update(request), request.max_draft_depth) for request in decoding]
-        self._context.send(proposer.address, DraftCall(step, items, max_size, self._trees, prices))
+        ahead = self._context.spec.steps_in_flight > 1 and len(self.planner.running) == 1
+        self._context.send(proposer.address, DraftCall(step, items, max_size, self._trees, prices, ahead))
         return True
 
     def _score(

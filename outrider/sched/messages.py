@@ -229,11 +229,13 @@ class DraftCall(_Message):
     max_size: int  # of each draft
     trees: bool
     prices: Prices
+    ahead: bool = False  # go on drafting, for the step after this one, until the next call
 
 
 class Drafts(_Message):
     step: int
     drafts: dict[int, Draft]
+    ahead_hits: list[bool] = []  # whether drafting ahead had foreseen each last verdict
 
 
 MAX_UNSETTLED = 64  # rows of one request: the largest draft and the token before it

@@ -11,6 +11,7 @@ class Stats:
         self.totals = Counter(dict.fromkeys(("steps", "prompt_tokens", "generation_tokens", "preemptions"), 0))
         self.totals.update(prefix_cache_queries=0, prefix_cache_hits=0)  # in prompt tokens
         self.seconds = dict.fromkeys(("drafting", "masks", "pass", "logits", "messages"), 0.0)
+        self.ahead_hits: Counter[bool] = Counter()
         self._num_drafts = 0
         self._accepted_by_position: Counter[int] = Counter()
         self._drafted_by_source: Counter[str] = Counter()
@@ -31,6 +32,10 @@ class Stats:
                 "draft_tokens": self._drafted_by_source.total(),
                 "accepted_tokens": self._accepted_by_source.total(),
                 "accepted_by_position": list(self._accepted_by_position.values()),
+                "ahead": {
+                    "steps": self.ahead_hits.total(),
+                    "hit_rate": self.ahead_hits[True] / max(1, self.ahead_hits.total()),
+                },
                 "by_source": {
                     source: {"drafted": count, "accepted": self._accepted_by_source[source]}
                     for source, count in self._drafted_by_source.items()

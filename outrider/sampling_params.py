@@ -28,7 +28,7 @@ class StructuredOutputsParams(_Params):
     """A constraint on the reply. Give exactly one of the first six fields."""
 
     # Stored under another name because pydantic models already have a `json` method.
-    json_schema: Annotated[dict[str, Any] | str | None, BeforeValidator(_as_schema)] = Field(None, alias="json")
+    json_schema: Annotated[dict[str, Any] | str | None, BeforeValidator(_as_schema)] = Field(default=None, alias="json")
     regex: str | None = None
     choice: Annotated[list[str], Field(min_length=1)] | None = None
     grammar: str | None = None

@@ -62,6 +62,21 @@ def test_every_finite_float16_weight_is_read_exactly():
     assert torch.equal(CpuBackend(1).linear(weights[:, None], None)(torch.ones(1, 1))[0], weights.float())
 
 
+@pytest.mark.skipif(not HAS_BF16_DOT, reason="only the bfloat16 dot product has 12-bit weights")
+@pytest.mark.parametrize("spread", [0, 6, 100])
+def test_twelve_bit_weights_lose_nothing(spread):
+    """A wide spread of exponents overflows the palettes of some blocks, or of all."""
+    weight = (torch.randn(70, 200) * 2 ** (spread * (2 * torch.rand(70, 200) - 1))).bfloat16()
+    weight[3, 5], weight[40, :64] = 3e38, 0
+    assert torch.equal(CpuBackend(2, bfloat16_inputs=True).linear(weight, None)(torch.eye(200)), weight.T.float())
+
+
+def test_an_outlier_does_not_drown_the_other_int8_inputs():
+    weight, x = torch.randn(64, 64), torch.randn(20, 64)
+    x[:, 7], weight[:, 7] = 200, 0.01
+    assert relative_error(CpuBackend(1, int8=True).linear(weight, None)(x), F.linear(x, weight).double()) < 0.2
+
+
 def test_linear_takes_strided_and_empty_inputs():
     linear, wide = CpuBackend(2).linear(torch.randn(9, 20), None), torch.randn(6, 60)
     for view in (wide[:, 7:27], wide[:, ::3], wide[::2, :20]):

@@ -67,6 +67,14 @@ def test_missing_weights_are_refused_and_not_made_up(tiny_model, tmp_path):
         local(file.parent)
 
 
+def test_the_fingerprint_follows_a_folders_weights(tiny_model, tmp_path):
+    fingerprints = []
+    for source in (tiny_model(), tiny_model(), tiny_model(seed=5)):
+        with local(shutil.copytree(source, tmp_path / "model", dirs_exist_ok=True)) as llm:
+            fingerprints.append(llm.info.fingerprint)
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

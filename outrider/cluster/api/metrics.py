@@ -89,7 +89,7 @@ class Metrics:
             yield self._split(f"outrider:{kind}_tokens", f"Tokens {kind}, by drafter.", "source", by_source)
         yield self._split("outrider:step_seconds", "Time in steps, by phase.", "phase", status["seconds"])
 
-    def _split(self, name: str, description: str, label: str, totals: dict[Any, float]) -> Metric:
+    def _split(self, name: str, description: str, label: str, totals: dict[Any, Any]) -> Metric:
         family = CounterMetricFamily(name, description, labels=[*self._labels, label])
         for key, total in totals.items():
             family.add_metric([*self._labels.values(), str(key)], total)

@@ -77,6 +77,7 @@ class CpuBackend:
         return cache.block_bytes(layers, self._key_format)
 
     def new_cache(self, layers: Sequence[AttentionSpec], num_blocks: int, max_slots: int) -> PagedCache:
+        memory.return_freed_memory()
         return cache.CpuCache(self._team, layers, self._key_format, num_blocks, max_slots)
 
     def state_bytes(self, recurrences: Sequence[Recurrence]) -> int:

@@ -1,6 +1,7 @@
 """Memory for weights, caches and activations."""
 
 import contextlib
+import ctypes
 import mmap
 from pathlib import Path
 
@@ -21,6 +22,12 @@ def free_bytes() -> int:
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
     return free
+
+
+def return_freed_memory() -> None:
+    """Glibc keeps what loading a model freed, hundreds of megabytes, unless it is told otherwise."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def zero_pages(num_bytes: int) -> np.ndarray:

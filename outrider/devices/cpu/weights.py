@@ -12,6 +12,7 @@ from outrider.devices.cpu.kernels.tile import weight_block_bytes
 from outrider.devices.cpu.memory import Arena
 
 _CHUNK_VALUES = 1 << 19  # packed at a time, so that temporaries stay in cache
+_INVERSE_HADAMARD = torch.tensor([[(-1) ** (i & j).bit_count() / 64 for i in range(64)] for j in range(64)]).double()
 
 
 def pack_panels(weight: Tensor, format_: int, arena: Arena) -> np.ndarray:
@@ -48,7 +49,8 @@ def _compress(blocks: np.ndarray, out: np.ndarray, arena: Arena) -> None:
 
 
 def _quantize(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    blocks = blocks.float()
+    # In float64, where these sums of 16-bit weights are all but exact, and so the same on any machine.
+    blocks = (blocks.double() @ _INVERSE_HADAMARD).float()
     scales = blocks.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 127
     levels = (blocks / scales).round_()
     return (levels.add_(128).to(torch.uint8) if HAS_INT8_DOT else levels.to(torch.int8)), scales[..., 0]

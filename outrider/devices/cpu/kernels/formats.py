@@ -13,6 +13,7 @@ from outrider.devices.cpu.kernels.native import floats_at, words_at
 from outrider.devices.cpu.kernels.vector import (
     WIDTH,
     absolute,
+    hadamard,
     largest,
     load,
     maximum,
@@ -83,15 +84,18 @@ def pack_row(values: int, format_: int, num_blocks: int, tile: int, stride: int,
 
 @inlined
 def _quantize_block(values: int, line: int, header: int) -> None:
-    peaks = splat(1e-30)
-    for index in range(0, LINE, WIDTH):
-        peaks = maximum(absolute(load(values, index)), peaks)
-    peak = largest(peaks)
+    """First rotates the block by the Hadamard matrix, as its weights were, so that no outlier sets the scale."""
+    a, b = hadamard(load(values, 0)), hadamard(load(values, WIDTH))
+    c, d = hadamard(load(values, 2 * WIDTH)), hadamard(load(values, 3 * WIDTH))
+    a, b, c, d = a + b, a - b, c + d, c - d
+    a, b, c, d = a + c, b + d, a - c, b - d
+    peaks = maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))
+    peak = max(largest(peaks), np.float32(1e-30))
     factor = np.float32(127) / peak
     sums = splat(0.0)
-    for index in range(0, LINE, WIDTH):
-        levels = nearest_whole(load(values, index) * factor)
-        store_int8(line, index, levels)
+    for index, part in enumerate((a, b, c, d)):
+        levels = nearest_whole(part * factor)
+        store_int8(line, index * WIDTH, levels)
         sums = sums + levels
     floats_at(header)[0] = peak / np.float32(127)
     words_at(header)[1] = -128 * np.int32(total(sums))  # cancels the offset of weights stored unsigned

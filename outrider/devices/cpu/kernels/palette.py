@@ -43,8 +43,8 @@ def compress(blocks: np.ndarray, out: np.ndarray) -> None:
         for pair in range(BLOCK_VALUES // 128):
             start = np.uint64(PALETTE_BYTES + pair * STEP_PAIR_BYTES)
             for byte in range(64):
-                at = np.uint64(128 * pair + WEIGHT_OF_BYTE[byte])
-                first, second = weights[at], weights[at + np.uint64(64)]
+                place = np.uint64(128 * pair + WEIGHT_OF_BYTE[byte])  # unsigned, so Numba checks for no negative index
+                first, second = weights[place], weights[place + np.uint64(64)]
                 packed[start + np.uint64(byte)] = index_of[first >> 8] | index_of[second >> 8] << 4
                 packed[start + np.uint64(64 + byte)] = first
                 packed[start + np.uint64(128 + byte)] = second

@@ -155,6 +155,15 @@ def largest(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _emit_reduction(builder, x, lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
 
 
+@instruction(vector, vector)
+def hadamard(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """Multiplies by Sylvester's 16 by 16 matrix of ones and minus ones."""
+    for bit in (1, 2, 4, 8):
+        partners = builder.shuffle_vector(x, x, _INTS([lane ^ bit for lane in range(WIDTH)]))
+        x = emit_fma(builder, x, _FLOATS([-1.0 if lane & bit else 1.0 for lane in range(WIDTH)]), partners)
+    return x
+
+
 # A tally adds values from [0, 1] in fixed point. Unlike a float sum, it is the same in any order.
 _TALLY_UNIT = 2.0**30
 new_tally = instruction(_tally)(lambda _builder: _LONGS(None))

@@ -1,0 +1,90 @@
+"""Where rows and drafter time go, with made-up drafters and a made-up clock."""
+
+import itertools
+from unittest import mock
+
+import pytest
+
+from outrider.drafters.base import Drafter, DraftStream, Guess
+from outrider.drafters.growth import Grower
+from outrider.sched.costs import PassCosts
+from outrider.sched.messages import DraftCall, Join, Prices, Sampling, Update
+
+RIGHT, WRONG = 1, 2
+
+
+class Fake(Drafter):
+    def __init__(self, guesses, is_costly=False):
+        self.guesses, self.num_passes = guesses, 0
+        if is_costly:
+            self.costs = PassCosts({1: 0.002, 16: 0.004}, max_rows=64)
+            self.costs.observe = lambda *_: None
+
+    def guess(self, places):
+        self.num_passes += 1
+        return [self.guesses(stream) for stream, _ in places]
+
+
+@pytest.fixture(autouse=True)
+def _clock():
+    with mock.patch("outrider.drafters.growth.time") as clock:
+        clock.monotonic.side_effect = (0.02 * tick for tick in itertools.count())
+        yield
+
+
+def stream(key=0):
+    stream = DraftStream(key, Join(Sampling(), num_prompt_tokens=1))
+    stream.apply(Update(key, [0, 0]))
+    return stream
+
+
+def grow(grower, streams, num_rows=6, trees=True):
+    call = DraftCall(1, [], max_size=31, trees=trees, prices=Prices([0.05] * num_rows, second=40.0))
+    return grower.grow(call, dict.fromkeys(streams, 100))
+
+
+def decode(grower, one, num_steps):
+    """The target always says RIGHT. Returns the last draft's tokens."""
+    for _ in range(num_steps):
+        draft = grow(grower, [one]).get(one.key)
+        num_accepted = max(len(path) for path in draft.paths() if WRONG not in path) if draft else 0
+        one.apply(Update(one.key, [RIGHT] * (num_accepted + 1)))
+    return draft.tokens if draft else []
+
+
+def test_second_guesses_get_the_rows_that_a_longer_chain_would_waste():
+    grower = Grower([Fake(lambda _: [Guess(7, 0.6), Guess(8, 0.3)], is_costly=True)])
+    assert set(grow(grower, [stream()], num_rows=4)[0].paths()[1:]) == {(7,), (7, 7), (8,), (7, 7, 7)}
+    chain = grow(grower, [stream(1)], num_rows=4, trees=False)[1]
+    assert (set(chain.tokens), chain.parents[:3]) == ({7}, [-1, 0, 1])
+
+
+def test_rows_go_to_the_request_whose_guesses_are_likeliest():
+    grower = Grower([Fake(lambda stream: [Guess(7, (0.9, 0.65)[stream.key])])])
+    drafts = grow(grower, [stream(0), stream(1)], num_rows=6)
+    assert (len(drafts[0]), len(drafts[1])) == (5, 1)
+
+
+def test_sources_are_weighed_by_what_is_accepted_and_not_by_what_they_claim():
+    boastful, modest = Fake(lambda _: [Guess(WRONG, 0.95)]), Fake(lambda _: [Guess(RIGHT, 0.3)], is_costly=True)
+    grower, one = Grower([boastful, modest]), stream()
+    assert decode(grower, one, 1)[0] == WRONG
+    assert decode(grower, one, 30) == [RIGHT] * 6
+
+
+def test_a_useless_model_is_dropped_and_taken_up_again_when_it_improves():
+    model = Fake(lambda _: [Guess(WRONG, 0.9)], is_costly=True)
+    grower, one = Grower([model]), stream()
+    decode(grower, one, 100)
+    model.num_passes = 0
+    assert decode(grower, one, 200) == [] and 0 < model.num_passes < 20
+    model.guesses = lambda _: [Guess(RIGHT, 0.9)]
+    assert len(decode(grower, one, 600)) >= 4
+
+
+def test_the_model_rests_while_lookup_is_right():
+    model, lookup = (Fake(lambda _: [Guess(RIGHT, 0.9)], is_costly) for is_costly in (True, False))
+    grower, one = Grower([model, lookup]), stream()
+    decode(grower, one, 20)
+    model.num_passes = 0
+    assert decode(grower, one, 40) == [RIGHT] * 6 and model.num_passes < 5

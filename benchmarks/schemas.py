@@ -19,7 +19,7 @@ with LLM(args.model, placement="local", max_num_seqs=32) as llm:
     schemas, generations = [], []
     for line in filter(str.strip, args.schemas.read_text(encoding="utf-8-sig").split("\n")):
         schema = json.loads(line)["schema"]
-        ask = f"Write one short example, as JSON, for this schema: {json.dumps(schema)[:600]}"
+        ask = f"Schema: {json.dumps(schema)[:600]}\n\nWrite one minimal JSON example for this schema."
         constraint = StructuredOutputsParams(json=schema)
         params = SamplingParams(temperature=0.7, seed=0, max_tokens=1024, structured_outputs=constraint)
         try:

@@ -103,7 +103,7 @@ def compare_batch(llm, folder):
         BatchJob(str(folder / "in.jsonl"), str(folder / f"out{turn}.jsonl"), Shard(0, 1), {}).run(llm)
         seconds["batch"].append(time.perf_counter() - started)
     print(
-        f"batch: {statistics.median(seconds['generate']) / statistics.median(seconds['batch']):.0%} of one generate call"
+        f"batch: {statistics.median(seconds['generate']) / statistics.median(seconds['batch']):.0%} of generate's speed"
     )
 
 

@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
+MAX_BIASES = 4096
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 
@@ -61,7 +62,7 @@ class SamplingParams(_Params):
     repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(default=None, max_length=MAX_BIASES)
     seed: int | None = None
     min_tokens: int = Field(default=0, ge=0, lt=2**31)
     max_tokens: int | None = Field(default=16, ge=1)

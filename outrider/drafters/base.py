@@ -15,6 +15,7 @@ from outrider.sched.messages import Join
 from outrider.sched.vocabulary import Vocabulary
 
 Path = tuple[int, ...]  # guessed tokens after the committed ones
+MAX_READ_PER_STEP = 2048  # tokens that a drafter catches up on in one step, while every stream waits
 
 
 class DraftStream(Stream):

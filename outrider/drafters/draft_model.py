@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tokenizers import Tokenizer
 
-from outrider.drafters.base import Drafter, DraftStream, Guess, Path
+from outrider.drafters.base import MAX_READ_PER_STEP, Drafter, DraftStream, Guess, Path
 from outrider.drafters.from_logits import guesses_from_logits
 from outrider.drafters.methods import DrafterSpec, LoadModel
 from outrider.errors import ConfigError
@@ -124,9 +124,10 @@ class DraftModel(Drafter):
             self._keep_accepted(stream, cached)
             if len(stream.tokens) > self._pool.room(cached.blocks):
                 return []
-            tokens, answered = stream.tokens[cached.num_committed :], [()]
-            cached.num_committed = len(stream.tokens)
-            cached.slot_of_path[()] = cached.num_committed - 1
+            tokens = stream.tokens[cached.num_committed : cached.num_committed + MAX_READ_PER_STEP]
+            cached.num_committed += len(tokens)
+            if cached.num_committed == len(stream.tokens):
+                answered, cached.slot_of_path[()] = [()], cached.num_committed - 1
         first_slot = cached.num_slots - len(tokens)
         max_slots = min(self._pool.room(cached.blocks), cached.num_committed + self._runner.max_rows // 2)
         max_depth = self._runner.card.max_model_len - cached.num_committed

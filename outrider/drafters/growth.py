@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from outrider.drafters.base import Drafter, DraftStream
+from outrider.drafters.base import MAX_READ_PER_STEP, Drafter, DraftStream
 from outrider.drafters.calibration import Calibration
 from outrider.drafters.tree import Node, Tree
 from outrider.sched.draft import Draft
@@ -17,7 +17,6 @@ _NUM_RECENT = 12
 _OPTIMISM = 1.8  # a pass also corrects the lookups' odds, and opens the way for further passes
 _HOPEFUL = (0.8, 0.1)  # the odds of a model's first and second guess, until it has a record
 _MAX_READING_STEPS = 64  # unread tokens are paid for over the steps that a reply may yet take, up to this many
-_MAX_READ_PER_STEP = 2048  # tokens; more requests are taken on in later steps
 _PROBE_SHARE = 0.005  # of the time, for trying a model that seems not to pay
 
 
@@ -68,7 +67,7 @@ class Grower:
                     unread[tree] = count
         ordered = sorted(unread, key=unread.__getitem__)
         before = itertools.accumulate((unread[tree] for tree in ordered), initial=0)
-        return {tree: unread[tree] for tree, total in zip(ordered, before, strict=False) if total < _MAX_READ_PER_STEP}
+        return {tree: unread[tree] for tree, total in zip(ordered, before, strict=False) if total < MAX_READ_PER_STEP}
 
     def _select(
         self, call: DraftCall, trees: list[Tree], drawn: list[tuple[Tree, Node]], modelled: dict[Tree, int]

@@ -58,6 +58,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 256
     kv_cache_memory_bytes: int | None = None
+    cache_must_hold_context: bool = True
     prefix_cache_bytes: int = 0  # for what no request holds; 0 turns prefix caching off
     num_threads: int | None = None
     hf_overrides: dict[str, Any] = {}

@@ -1,10 +1,14 @@
 """Reads a checkpoint's config, tokenizer and weights through transformers."""
 
+import functools
+import json
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 import transformers
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from outrider.errors import ConfigError
@@ -31,7 +35,9 @@ def _from_pretrained(loader: Any, spec: ModelSpec, **options: Any) -> Any:
 
 
 def read_config(spec: ModelSpec) -> Any:
-    config = _from_pretrained(AutoConfig, spec, trust_remote_code=False, **spec.hf_overrides)
+    config = _from_pretrained(AutoConfig, spec, trust_remote_code=False)
+    if spec.hf_overrides:
+        config = _overridden(config, spec.hf_overrides)
     if quantization := getattr(config, "quantization_config", None):
         method = quantization.get("quant_method", "an unnamed method")
         raise ConfigError(
@@ -41,6 +47,27 @@ def read_config(spec: ModelSpec) -> Any:
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise ConfigError(f"{spec.checkpoint.source} is a {config.model_type} model, not a causal language model")
     return config
+
+
+def _overridden(config: Any, overrides: dict[str, Any]) -> Any:
+    """Builds the config anew, so that its class converts and checks the values as it does those of a file."""
+    values, overrides = config.to_dict(), dict(overrides)
+    # Older files, and most recipes, name the rotary parameters in these two keys.
+    rope = overrides.pop("rope_scaling", None) or {}
+    rope = {"rope_type" if key == "type" else key: value for key, value in rope.items()}
+    if "rope_theta" in overrides:
+        rope["rope_theta"] = overrides.pop("rope_theta")
+    if rope:
+        overrides["rope_parameters"] = overrides.get("rope_parameters", {}) | rope
+    for key, value in overrides.items():
+        if key not in values:
+            raise ConfigError(f"hf_overrides has {key!r}, which is not in the model's config")
+        is_nested = isinstance(value, dict) and isinstance(values[key], dict)
+        values[key] = values[key] | value if is_nested else value
+    try:
+        return type(config).from_dict(values)
+    except Exception as error:
+        raise ConfigError(f"hf_overrides do not fit the model's config: {error}") from error
 
 
 def read_card(spec: ModelSpec, config: Any) -> ModelCard:
@@ -65,18 +92,18 @@ def read_card(spec: ModelSpec, config: Any) -> ModelCard:
     )
 
 
+def _find_file(spec: ModelSpec, name: str) -> str | None:
+    source, commit = spec.checkpoint.source, spec.checkpoint.commit
+    return transformers.utils.cached_file(source, name, revision=commit, _raise_exceptions_for_missing_entries=False)
+
+
 def _read_generation_config(spec: ModelSpec, config: Any) -> dict[str, Any]:
-    if transformers.utils.cached_file(
-        spec.checkpoint.source,
-        transformers.utils.GENERATION_CONFIG_NAME,
-        revision=spec.checkpoint.commit,
-        _raise_exceptions_for_missing_entries=False,
-    ):
+    if _find_file(spec, transformers.utils.GENERATION_CONFIG_NAME):
         return _from_pretrained(GenerationConfig, spec).to_diff_dict()
     return GenerationConfig.from_model_config(config).to_diff_dict()
 
 
-def _longest_context(config: Any) -> int:
+def _trained_context(config: Any) -> int:
     config = config.get_text_config()
     is_recurrent = set(getattr(config, "layer_types", None) or ()) == {"linear_attention"}
     return getattr(config, "max_position_embeddings", None) or (
@@ -84,9 +111,18 @@ def _longest_context(config: Any) -> int:
     )
 
 
+def _longest_context(config: Any) -> int:
+    """A config whose rotary angles are stretched may still state the length from before."""
+    trained, rope = _trained_context(config), getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("yarn", "linear"):
+        return trained
+    return max(trained, int(rope.get("original_max_position_embeddings", trained) * (rope.get("factor") or 1)))
+
+
 def within_own_context(spec: ModelSpec, config: Any) -> ModelSpec:
+    """For a model that may leave long requests unserved."""
     fitted = spec.max_model_len and min(spec.max_model_len, _longest_context(config))
-    return msgspec.structs.replace(spec, max_model_len=fitted)
+    return msgspec.structs.replace(spec, max_model_len=fitted, cache_must_hold_context=False)
 
 
 def _context_length(spec: ModelSpec, config: Any) -> int:
@@ -94,7 +130,8 @@ def _context_length(spec: ModelSpec, config: Any) -> int:
     if spec.max_model_len is None:
         # LongRoPE changes the angles of all positions once a text is long. We fix one set, by default the short one.
         rope = getattr(config, "rope_parameters", None) or {}
-        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else longest
+        is_longrope = rope.get("rope_type") == "longrope"
+        return rope["original_max_position_embeddings"] if is_longrope else _trained_context(config)
     if spec.max_model_len > longest:
         raise ConfigError(
             f"max_model_len is {spec.max_model_len}, but {spec.checkpoint.source} has {longest} positions"
@@ -106,7 +143,20 @@ def count_weight_bytes(spec: ModelSpec, config: Any) -> int:
     """What the weights will take, known before any is downloaded."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    return sum(weight.numel() * (1 if spec.quantization else weight.element_size()) for weight in model.parameters())
+    width = 1 if spec.quantization else 4 if config.dtype == torch.float32 and spec.dtype in ("auto", "float32") else 2
+    return width * sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False))
+
+
+def _stores_float32(spec: ModelSpec) -> bool:
+    """Transformers would round such weights to the dtype that the config states."""
+    find = functools.partial(_find_file, spec)
+    index = find("model.safetensors.index.json")
+    names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
+    for path in filter(None, map(find, names)):
+        with safe_open(path, "pt") as file:
+            if any(file.get_slice(name).get_dtype() == "F32" for name in file.keys()):  # noqa: SIM118
+                return True
+    return False
 
 
 def load_model(spec: ModelSpec, config: Any) -> Any:
@@ -116,7 +166,7 @@ def load_model(spec: ModelSpec, config: Any) -> Any:
         AutoModelForCausalLM,
         spec,
         config=config,
-        dtype="auto" if spec.dtype == "float32" else spec.dtype,
+        dtype="auto" if spec.dtype == "float32" and not _stores_float32(spec) else spec.dtype,
         attn_implementation="eager",
         trust_remote_code=False,
         output_loading_info=True,

@@ -73,7 +73,7 @@ class ModelRunner:
                 f"too little memory: kv_cache_memory_bytes is {_gb(budget)}, and {_gb(free_bytes)} is free"
             )
         per_request = max(_MIN_BLOCKS, -(-context // block_size))
-        if budget < per_request * block_bytes:
+        if budget < (per_request if spec.cache_must_hold_context else _MIN_BLOCKS) * block_bytes:
             raise ConfigError(
                 f"too little memory: one request of {context} tokens needs {_gb(per_request * block_bytes)} of cache, "
                 f"and there is {_gb(budget)}, enough for {budget // block_bytes * block_size} tokens. "

@@ -49,7 +49,7 @@ class StockModel:
         self._head = backend.linear(head.weight, head.bias)
         model.set_output_embeddings(self._head)
         swap_modules(self._decoder, backend, max_positions)
-        model.float()
+        self._decoder.float()  # and not a multimodal model's other parts, which never run
         self._tanh = backend.activation("tanh")
         self._rerouting: Any = Rerouting(backend)
         self.attention_layers = self._trace_attention()
@@ -120,4 +120,5 @@ class StockModel:
     def _configured_window(self, layer: int) -> int | None:
         layer_types = getattr(self._config, "layer_types", None)
         slides = layer_types is None or layer_types[layer] == "sliding_attention"
-        return getattr(self._config, "sliding_window", None) if slides else None
+        is_known = hasattr(type(self._config), "sliding_window")  # or else the key is a leftover that stock ignores
+        return self._config.sliding_window if slides and is_known else None

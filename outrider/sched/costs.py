@@ -38,7 +38,7 @@ class PassCosts:
         self._keep_rising()
 
     def seconds(self, num_rows: int) -> float:
-        return float(np.interp(num_rows, self._rows, self._seconds))
+        return float(np.interp(num_rows, self._rows, self._seconds)) * max(1.0, num_rows / self._rows[-1])
 
     def observe(self, num_rows: int, seconds: float) -> None:
         surprise = min(max(seconds / self.seconds(num_rows), 1 / _MAX_SURPRISE), _MAX_SURPRISE)

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from outrider.sched.grammar.loader import Grammar
     from outrider.sched.grammar.state import GrammarState
 
+# Every stream waits while a grammar is matched, and an ambiguous one gets slower with each token.
+_MAX_DRAFTED_GRAMMAR_SECONDS, _MAX_GRAMMAR_SECONDS = 0.002, 0.05
+
 
 class Request:
     def __init__(
@@ -53,7 +56,8 @@ class Request:
     def max_draft_depth(self) -> int:
         """None before the first token, so drafting never delays it, and none past the reply's end."""
         is_decoding = self.num_output_tokens > 0 and self.num_uncomputed == 1
-        return self.spec.max_tokens - self.num_output_tokens - 1 if is_decoding else 0
+        has_slow_grammar = self.grammar_state and self.grammar_state.seconds_per_token > _MAX_DRAFTED_GRAMMAR_SECONDS
+        return self.spec.max_tokens - self.num_output_tokens - 1 if is_decoding and not has_slow_grammar else 0
 
     @property
     def prompt_logprobs_from(self) -> int | None:
@@ -114,3 +118,8 @@ class Request:
             self.finish_reason, self.stop_reason = "stop", None if is_eos else token
         elif self.num_output_tokens == spec.max_tokens:
             self.finish_reason = "length"
+        elif self.grammar_state and self.grammar_state.seconds_per_token > _MAX_GRAMMAR_SECONDS:
+            limit = f"{1000 * _MAX_GRAMMAR_SECONDS:g} ms"
+            self.fail(
+                Failure("invalid_reply", f"the constraint is too ambiguous: matching it takes over {limit} a token")
+            )

@@ -57,6 +57,13 @@ def test_the_target_as_its_own_drafter_is_nearly_always_right(tiny_model):
             assert output.metrics.spec_token_acceptance_counts[0] < 32
 
 
+def test_a_long_prompt_is_read_over_several_steps(tiny_model):
+    short_reads = mock.patch("outrider.drafters.draft_model.MAX_READ_PER_STEP", 70)
+    with short_reads, local(tiny_model(), speculative_config=chains(tiny_model())) as llm:
+        sizes = [len(delta.token_ids) for delta in llm.stream(random_prompt(300), greedy())]
+    assert sizes[:5] == [1] * 5 and len(sizes) < 16
+
+
 def test_a_drafter_that_raises_costs_only_speed(tiny_model):
     with local(tiny_model()) as llm:
         plain = reply(llm, PROMPT, greedy())

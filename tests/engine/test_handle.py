@@ -78,6 +78,15 @@ def test_bad_parameters_are_named(fields):
         SamplingParams(**fields)
 
 
+def test_values_that_the_scheduler_could_not_take_are_refused(llm):
+    changed = greedy(stop_token_ids=[1])
+    changed.stop_token_ids.append(2.0)
+    large = greedy(n=128, structured_outputs=StructuredOutputsParams(choice=["x" * 900_000]))
+    for params, priority, message in ((changed, 0, "wrong type"), (greedy(), True, "priority"), (large, 0, "n is 128")):
+        with pytest.raises(InvalidRequestError, match=message):
+            llm.generate(PROMPT, params, priority=priority)
+
+
 def test_an_error_names_its_prompt_and_starts_no_work(llm):
     before = llm.status()["totals"]["steps"]
     with pytest.raises(InvalidRequestError, match="prompt 1: the prompt is empty"):

@@ -177,10 +177,10 @@ def test_pattern_and_length_bounds_both_hold(plain):
 
 
 def test_an_invalid_reply_ends_with_an_error_and_keeps_its_text(plain):
-    schema = {"type": "string", "pattern": "^ab$", "not": {"minLength": 1}}
+    schema = {"type": "string", "pattern": "^(?=b)", "maxLength": 0}
     sample = reply(plain, PROMPT, constrained({"json": schema}))
-    assert (json.loads(sample.text), sample.finish_reason, sample.error.kind) == ("ab", "error", "invalid_reply")
-    assert "not" in sample.error.message
+    assert (json.loads(sample.text), sample.finish_reason, sample.error.kind) == ("", "error", "invalid_reply")
+    assert "pattern" in sample.error.message
     assert list(plain.stream(PROMPT, constrained({"json": schema})))[-1].error == sample.error
 
 
@@ -200,6 +200,16 @@ def test_a_stop_string_cannot_pass_off_half_an_answer(plain):
 def test_a_bad_constraint_is_refused(plain, constraint, message):
     with pytest.raises(InvalidRequestError, match=message):
         reply(plain, PROMPT, constrained(constraint))
+
+
+def test_a_grammar_that_gets_ever_slower_is_failed_and_keeps_its_text(tiny_model):
+    ambiguous = constrained({"grammar": "root ::= x\nx ::= x x | [a-z]"}, max_tokens=None, min_tokens=30000)
+    with local(tiny_model(max_position_embeddings=32768), speculative_config={"adaptive": False}) as llm:
+        slow, other = (
+            output.outputs[0] for output in llm.generate([PROMPT] * 2, [ambiguous, greedy()], use_tqdm=False)
+        )
+    assert slow.text.isalpha() and "too ambiguous" in slow.error.message
+    assert other.finish_reason == "length"
 
 
 def test_a_compile_past_its_deadline_fails_alone(tiny_model, plain):

@@ -68,6 +68,33 @@ def test_longrope_keeps_the_short_angles_by_default(tiny_model):
     torch.testing.assert_close(logits_of(folder, tokens), stock_logits(load_stock(folder), tokens), atol=1e-4, rtol=0)
 
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+
+
+@pytest.mark.parametrize(
+    ("saved", "options", "meant"),
+    [
+        ({}, {"hf_overrides": {"rope_theta": 50.0}}, {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
+        (
+            {},
+            {"hf_overrides": {"rope_scaling": YARN}, "max_model_len": 2048},
+            {"rope_parameters": YARN | {"rope_theta": 1e4}},
+        ),
+        ({"sliding_window": 9}, {}, {}),  # Llama has no window, whatever its file says
+    ],
+)
+def test_the_config_means_what_it_does_to_stock(tiny_model, saved, options, meant):
+    tokens = PROMPTS[-1]["prompt_token_ids"]
+    expected = stock_logits(load_stock(tiny_model(**meant)), tokens)
+    torch.testing.assert_close(logits_of(tiny_model(**saved), tokens, **options), expected, atol=1e-4, rtol=0)
+
+
+def test_float32_keeps_weights_that_are_wider_than_the_config_says(tiny_model):
+    tokens = PROMPTS[-1]["prompt_token_ids"]
+    ours = logits_of(tiny_model(), tokens, dtype="float32", hf_overrides={"dtype": "bfloat16"})
+    torch.testing.assert_close(ours, stock_logits(load_stock(tiny_model()), tokens), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_real_models_equal_stock(name):
     text, tokenizer = (

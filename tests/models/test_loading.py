@@ -81,6 +81,7 @@ def test_the_fingerprint_follows_a_folders_weights(tiny_model, tmp_path):
         ({"hf_overrides": {"intermediate_size": 10**11}}, "too little memory.*for its weights"),
         ({"kv_cache_memory_bytes": 10**15}, "too little memory: kv_cache_memory_bytes"),
         ({"kv_cache_memory_bytes": 100_000}, "too little memory.*enough for 96 tokens"),
+        ({"hf_overrides": {"rope_teta": 5}}, "'rope_teta', which is not in the model's config"),
         ({"max_model_len": 513}, "has 512 positions"),
         ({"max_model_length": 5}, "max_model_length: Extra inputs"),
         ({"speculative_config": {"lookahead": 3}}, "speculative_config.lookahead: Extra inputs"),
@@ -100,5 +101,6 @@ def test_a_layer_that_mixes_tokens_unseen_is_refused(tiny_model):
 
 
 def test_a_model_whose_forward_we_do_not_reproduce_is_refused(tiny_model):
-    with pytest.raises(ConfigError, match="differ from the stock forward"):
+    unscaled = mock.patch("outrider.models.stock.logit_scale", return_value=1)
+    with unscaled, pytest.raises(ConfigError, match="differ from the stock forward"):
         local(tiny_model("granite", **FAMILIES["llama"], logits_scaling=2.0))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
+import msgspec
 from tokenizers import Tokenizer
 
 from outrider.cluster.chat import Chat, ChatRenderer, reasoning_in
@@ -23,6 +24,7 @@ Prompt = str | Mapping[str, Any] | Chat
 _MIN_TEMPERATURE = 1e-5  # anything lower is greedy, as in vLLM
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 _MAX_SALT_LENGTH = 1024
+_MAX_REQUEST_BYTES = 32 << 20
 _REASONING_TAIL = 64  # tokens
 
 
@@ -87,6 +89,7 @@ class Preparer:
             )
             for index in range(params.n)
         ]
+        _check_wire_form(specs)
         return Generation(text, specs, chat, lambda token: self.vocabulary.text_of(token), self._info.max_draft_size)
 
     def _read_raw(self, prompt: object) -> tuple[str | None, list[int], Any]:
@@ -114,7 +117,7 @@ class Preparer:
         self.check_token_ids("stop_token_ids", params.stop_token_ids)
         if salt is not None and not (isinstance(salt, str) and len(salt) <= _MAX_SALT_LENGTH):
             raise InvalidRequestError(f"cache_salt must be text of at most {_MAX_SALT_LENGTH} characters")
-        if not (isinstance(priority, int) and abs(priority) < 2**63):
+        if not (type(priority) is int and abs(priority) < 2**63):
             raise InvalidRequestError("priority must be a 64-bit integer")
         _check_encodable("a stop string or cache_salt", [*params.stop, salt or ""])
 
@@ -141,11 +144,24 @@ class Preparer:
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
-            logit_bias=dict(params.logit_bias or {}),
+            logit_bias=params.logit_bias or {},
             min_tokens=params.min_tokens,
             end_tokens=frozenset((*eos_ids, *params.stop_token_ids)),
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs if index == 0 else None,
+        )
+
+
+def _check_wire_form(specs: list[m.RequestSpec]) -> None:
+    """Lists inside `SamplingParams` can be changed after its own checks, and each sample travels whole."""
+    try:
+        data = m.encode(specs[0])
+        msgspec.msgpack.decode(data, type=m.RequestSpec)
+    except (TypeError, OverflowError, msgspec.ValidationError) as error:
+        raise InvalidRequestError(f"a sampling parameter has the wrong type: {error}") from None
+    if len(data) * len(specs) > _MAX_REQUEST_BYTES:
+        raise InvalidRequestError(
+            f"n is {len(specs)}, and that many copies of this request pass the limit of {_MAX_REQUEST_BYTES >> 20} MiB"
         )
 
 

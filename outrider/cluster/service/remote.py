@@ -197,7 +197,7 @@ class RemoteConnection:
         self._listener.on_events(message.events)
 
     def _on_posted(self, mailbox: "_Mailbox", _result: None) -> None:
-        mailbox.is_open = True
+        mailbox.is_open, mailbox.last_used = True, time.monotonic()
 
     def _on_fetched(self, mailbox: "_Mailbox", data: bytes) -> None:
         events, failure = _decode_fetched(data)

@@ -14,11 +14,14 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 import msgspec
+import psutil
 
 from outrider.errors import Failure, ServiceError
 from outrider.sched.grammar.spec import GrammarSpec
 from outrider.sched.vocabulary import Vocabulary
 
+# Limits are on CPU time, since a low-priority worker on a busy machine gets little. By the clock it has this much more.
+_PATIENCE = 20
 _POLL_SECONDS = 0.05
 _START_SECONDS = 300
 _MAX_IDLE_WORKERS = 3
@@ -65,16 +68,18 @@ class WorkerPool:
 
     def run(self, job: Job, is_wanted: Callable[[], bool] = lambda: True) -> bytes:
         worker = self._take()
-        deadline = time.monotonic() + job.seconds
+        deadline = time.monotonic() + _PATIENCE * job.seconds
         try:
+            process = psutil.Process(worker.pid)
+            cpu_limit = _cpu_seconds(process) + job.seconds
             worker.connection.send_bytes(msgspec.msgpack.encode(job))
             while not worker.connection.poll(min(_POLL_SECONDS, job.seconds)):
                 if self._is_closed.is_set() or not is_wanted():
                     raise JobLostError("was stopped")
-                if time.monotonic() > deadline:
+                if _cpu_seconds(process) > cpu_limit or time.monotonic() > deadline:
                     raise JobLostError(f"took longer than the limit of {job.seconds:g} s")
             result = msgspec.msgpack.decode(worker.connection.recv_bytes(), type=bytes | Failure)
-        except (EOFError, OSError):
+        except (EOFError, OSError, psutil.Error):
             self._discard(worker)
             limit = self._setup.memory_bytes >> 20
             raise JobLostError(f"crashed, or needed more memory than the limit of {limit} MiB") from None
@@ -124,6 +129,11 @@ class WorkerPool:
     def _discard(self, worker: _Worker) -> None:
         with self._lock:
             worker.parent.kill(worker)
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
 
 
 class _Parent:

@@ -1,5 +1,6 @@
 """Where one reply stands in its grammar, and which tokens may come next."""
 
+import time
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,20 +25,24 @@ class GrammarState:
         self._eos_token_ids = eos_token_ids
         self._cursor: list[int] = []  # the guesses that the matcher holds, never an EOS
         self._has_ended = False
+        self.seconds_per_token = 0.0  # CPU time lately spent on a mask or a committed token, with a short memory
 
     def advance(self, token: int) -> None:
+        started = time.thread_time()
         if not self.is_legal((token,)):
             raise ValueError(f"token {token} is not legal here")
+        self._note_time(started, num_tokens=1)
         self._has_ended = token in self._eos_token_ids
         self._cursor.clear()
 
     def masks(self, draft: Draft) -> np.ndarray:
         """int32 [len(draft) + 1, words]. A row after an illegal guess or an EOS allows everything."""
-        paths = draft.paths()
+        paths, started = draft.paths(), time.thread_time()
         masks = np.full((len(paths), len(self._admitted)), _ALL_ALLOWED, np.int32)
         for row in sorted(range(len(paths)), key=paths.__getitem__):  # depth first, to accept each guess once
             if self._seek(paths[row]):
                 self._fill(masks[row])
+        self._note_time(started, len(paths))
         return masks
 
     def is_legal(self, path: tuple[int, ...]) -> bool:
@@ -52,6 +57,9 @@ class GrammarState:
     def forced_after(self, path: tuple[int, ...]) -> bytes:
         """The whole characters that must come next. Empty in the middle of a character."""
         return self._matcher.find_jump_forward_string().encode() if self._seek(path) else b""
+
+    def _note_time(self, started: float, num_tokens: int) -> None:
+        self.seconds_per_token += 0.2 * ((time.thread_time() - started) / num_tokens - self.seconds_per_token)
 
     def _seek(self, path: tuple[int, ...]) -> bool:
         """Moves the matcher to the end of `path`, and says whether the reply can go on from there."""

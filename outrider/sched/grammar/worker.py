@@ -40,10 +40,10 @@ class _Jobs:
             resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         while True:
             job = msgspec.msgpack.decode(connection.recv_bytes(), type=Job)
-            # The alarm ends the work even in native code, should no process be left to kill it.
-            signal.alarm(int(job.seconds) + _GRACE_SECONDS)
+            # The timer ends the work even in native code, should no process be left to kill it.
+            signal.setitimer(signal.ITIMER_PROF, job.seconds + _GRACE_SECONDS)
             result = self._run(job)
-            signal.alarm(0)
+            signal.setitimer(signal.ITIMER_PROF, 0)
             connection.send_bytes(msgspec.msgpack.encode(result))
 
     def _run(self, job: Job) -> bytes | Failure:

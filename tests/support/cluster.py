@@ -16,10 +16,10 @@ from outrider.cluster.service.ray_session import private_environment
 
 BIN = Path(sys.executable).parent
 # `ray start` either replaces 127.0.0.1 by the machine's outside address, or refuses to add a node.
-_RAY_ON_LOOPBACK = """
+_RAY_ON_ONE_ADDRESS = """
 from ray._private import ray_constants, services
 from ray.scripts.scripts import main
-services.get_node_ip_address = lambda address=None: "127.0.0.1"
+services.get_node_ip_address = lambda address=None: "{ip}"
 ray_constants.ENABLE_RAY_CLUSTER = True
 main()
 """
@@ -47,13 +47,17 @@ def kill_tree(pid):
 
 
 class Cluster:
-    """`env` is the environment for any process that joins it, with token authentication on."""
+    """`env` is the environment for any process that joins it, with token authentication on.
 
-    def __init__(self, num_cpus=4, resources=None, labels=None):
+    Give an `ip` only inside a network namespace that has no way out.
+    """
+
+    def __init__(self, num_cpus=4, resources=None, labels=None, ip="127.0.0.1"):
+        self._ip = ip
         self._home = tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)
         self._nodes = []
         port, dashboard_port, client_port = free_port(), free_port(), free_port()
-        self.address = f"127.0.0.1:{port}"
+        self.address = f"{ip}:{port}"
         self.dashboard_url = f"http://127.0.0.1:{dashboard_port}"
         self.client_address = f"ray://127.0.0.1:{client_port}"
         self.env = os.environ | private_environment(Path(self._home.name))
@@ -78,8 +82,9 @@ class Cluster:
             self.remove_node(node)
         self._home.cleanup()
 
-    def add_node(self, num_cpus=1, resources=None, labels=None):
-        return self._start(num_cpus, resources, labels, f"--address={self.address}")
+    def add_node(self, num_cpus=1, resources=None, labels=None, ip=None, launcher=()):
+        """`launcher` is a command that runs the node, such as one that enters another network namespace."""
+        return self._start(num_cpus, resources, labels, f"--address={self.address}", ip=ip, launcher=launcher)
 
     def remove_node(self, node):
         self._nodes.remove(node)
@@ -90,10 +95,11 @@ class Cluster:
         """Runs a program of this Python environment as a client of the cluster."""
         return subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=300, **options)
 
-    def _start(self, num_cpus, resources, labels, *flags):
+    def _start(self, num_cpus, resources, labels, *flags, ip=None, launcher=()):
+        ip = ip or self._ip
         log = Path(self._home.name) / f"node-{time.monotonic_ns()}.log"
-        command = [sys.executable, "-u", "-c", _RAY_ON_LOOPBACK, "start", "--block", *flags]
-        command += ["--node-ip-address=127.0.0.1", f"--num-cpus={num_cpus}"]
+        command = [*launcher, sys.executable, "-u", "-c", _RAY_ON_ONE_ADDRESS.format(ip=ip), "start", "--block", *flags]
+        command += [f"--node-ip-address={ip}", f"--num-cpus={num_cpus}"]
         command += [f"--resources={json.dumps(resources or {})}", f"--labels={json.dumps(labels or {})}"]
         command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
         command += [f"--dashboard-agent-listen-port={free_port()}"]

@@ -84,13 +84,14 @@ def test_a_queue_asks_for_a_scorer_which_later_drains_before_it_leaves():
     simulation.settle(skip="scorer/0")
     assert m.Crowded() in simulation.to_front and simulation.tokens(4) == plain_reply(specs[4])
     simulation.settle()
-    late = [request(id_, 3 + id_, 30) for id_ in (5, 6, 7)]
+    late = [request(id_, 3 + id_, 30) for id_ in range(5, 10)]
     simulation.tell(m.Submit(late[:2]))
     simulation.settle(skip="scorer/1")
     simulation.wait(3)
     simulation.tell(m.Submit(late[2:]))
     simulation.settle(skip="scorer/1")
-    assert simulation.tokens(7) and not simulation.tokens(6) and m.Drained("scorer/1") not in simulation.to_front
+    assert all(simulation.tokens(id_) for id_ in (7, 8, 9))
+    assert not simulation.tokens(6) and m.Drained("scorer/1") not in simulation.to_front
     simulation.wait(3)
     simulation.settle()
     assert m.Drained("scorer/1") in simulation.to_front

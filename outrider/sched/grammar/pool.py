@@ -22,6 +22,7 @@ from outrider.sched.vocabulary import Vocabulary
 
 # Limits are on CPU time, since a low-priority worker on a busy machine gets little. By the clock it has this much more.
 _PATIENCE = 20
+_NICENESS = 5  # a quarter of a contended core: it slows a step by less than a step, and still gets done
 _POLL_SECONDS = 0.05
 _START_SECONDS = 300
 _MAX_IDLE_WORKERS = 3
@@ -129,6 +130,12 @@ class WorkerPool:
     def _discard(self, worker: _Worker) -> None:
         with self._lock:
             worker.parent.kill(worker)
+
+
+def lower_priority() -> None:
+    """Of the calling thread, on Linux."""
+    with suppress(OSError):  # it is lower already
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
 
 
 def _cpu_seconds(process: psutil.Process) -> float:

@@ -19,9 +19,8 @@ from outrider.sched.grammar.build import build_for_masks
 from outrider.sched.grammar.check import Checker
 from outrider.sched.grammar.ebnf import text_of
 from outrider.sched.grammar.loader import GrammarLoader, serialize
-from outrider.sched.grammar.pool import Job, Setup
+from outrider.sched.grammar.pool import Job, Setup, lower_priority
 
-_NICENESS = 10
 _GRACE_SECONDS = 5
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+: (Check failed: .*? is false: )?")
 
@@ -33,7 +32,7 @@ class _Jobs:
         self._compiler = GrammarLoader(setup.vocabulary, setup.eos_token_ids, is_lazy=False).compiler
 
     def serve(self, connection: Connection) -> None:
-        os.nice(_NICENESS)
+        lower_priority()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(ValueError, OSError):  # a lower limit is in force already, or the system has none
             limit = psutil.Process().memory_info().vms + self._setup.memory_bytes

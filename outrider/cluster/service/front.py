@@ -1,7 +1,6 @@
 """The actor that clients talk to. It supervises the roles' actors, and holds no request state."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Iterable
 
@@ -29,8 +28,8 @@ class Front:
         self._settled = asyncio.Event()
         self._mailboxes: dict[str, Mailbox] = {}
         self._expired: LRUCache[str, None] = LRUCache(4096)  # clients that must be told so if they return
-        on_message = functools.partial(asyncio.get_event_loop().call_soon_threadsafe, self._on_message)
-        self._links = Links(on_message, ray.get_runtime_context().current_actor)
+        loop, actor = asyncio.get_event_loop(), ray.get_runtime_context().current_actor
+        self._links = Links(lambda data: loop.call_soon_threadsafe(self._on_message, data), actor)
         self._scheduler: Endpoint | None = None
         self._scheduler_lost_at = time.monotonic()
         self._held: list[tuple[str, bytes]] = []  # clients' messages, while there is no scheduler

@@ -21,7 +21,7 @@ ONE_CORE = {"num_cpus": 1}
 
 def start(args: argparse.Namespace, **options: Any) -> LLM:
     llm = LLM(args.model, address=args.address, max_model_len=512, enable_prefix_caching=False, **options)
-    llm.generate(PROMPTS[:2], params(8), use_tqdm=False)
+    tokens_per_second(llm, [PROMPTS[:2]], 8)  # warms up the chat template too
     return llm
 
 

@@ -32,6 +32,10 @@ class ServiceError(OutriderError, RuntimeError):
     """The service failed, or is gone."""
 
 
+class ShardLostError(ServiceError):
+    """One shard of a model failed, so all of them have to be replaced."""
+
+
 FailureKind = Literal["config", "invalid_request", "invalid_reply", "overloaded", "service"]
 
 _ERROR_OF_KIND: dict[FailureKind, type[OutriderError]] = {

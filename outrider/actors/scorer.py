@@ -7,7 +7,7 @@ import numpy as np
 
 from outrider.actors.loading import load_runner
 from outrider.actors.specs import ScorerSpec
-from outrider.errors import Failure, ServiceError
+from outrider.errors import Failure, ServiceError, ShardLostError
 from outrider.models.batch import Span
 from outrider.models.noise import leaders
 from outrider.models.scoring import score_prompt, score_rows
@@ -41,14 +41,16 @@ class Scorer:
                     self._blocks.pop(update.key, None)
 
     def close(self) -> None:
-        pass
+        self._runner.close()
 
     def _score(self, call: m.ScoreCall) -> m.Scores:
         spans = [self._span(item) for item in call.items]
         started = time.perf_counter()
         try:
-            self._runner.cache.move(call.moves)
+            self._runner.move(call.moves)
             logits = self._runner.forward(spans)
+        except ShardLostError:
+            raise
         except Exception as error:
             logger.exception("a model pass failed")
             failed = [m.ItemScores(item.update.key, failure=Failure.of(error)) for item in call.items]

@@ -73,6 +73,8 @@ class Config(_Frozen):
     """The most memory that each model keeps for prefixes which no request is using."""
     num_threads: PositiveInt | None = None
     """CPU threads for each model. By default, one for each core."""
+    tensor_parallel_size: PositiveInt = 1
+    """Split each scorer over this many processes on its node. They share its threads."""
     served_model_name: str | None = None
     """The model's name in the HTTP API."""
     chat_template: str | None = None

@@ -41,6 +41,7 @@ class PagedCache(Protocol):
 
 class Backend(Protocol):
     capabilities: Capabilities
+    collectives: str  # the library of torch.distributed that joins this device's shards
 
     def free_bytes(self) -> int: ...
 

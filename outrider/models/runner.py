@@ -11,8 +11,10 @@ from outrider.errors import ConfigError
 from outrider.models.backend import Backend, Forward
 from outrider.models.batch import FlatBatch, Span
 from outrider.models.checkpoint import ModelSpec
+from outrider.models.collectives import ShardGroup
 from outrider.models.loading import count_weight_bytes, load_model, read_card
 from outrider.models.recurrence import Recurrence, StateCache
+from outrider.models.sharding import shard_model
 from outrider.models.stock import StockModel
 from outrider.sched.costs import measure_passes
 from outrider.sched.messages import MAX_UNSETTLED, StateUse
@@ -25,7 +27,8 @@ _MIN_STATES = 2
 
 
 class ModelRunner:
-    def __init__(self, spec: ModelSpec, config: Any, backend: Backend) -> None:
+    def __init__(self, spec: ModelSpec, config: Any, backend: Backend, group: ShardGroup | None = None) -> None:
+        """With a group this is one shard, and the others must make the same calls."""
         self.card = read_card(spec, config)
         self.capabilities = backend.capabilities
         self.max_rows = spec.max_num_batched_tokens
@@ -34,11 +37,14 @@ class ModelRunner:
         if needed > free:
             raise ConfigError(f"too little memory: {name} needs {_gb(needed)} for its weights, and {_gb(free)} is free")
         try:
-            stock = StockModel(load_model(spec, config), backend, self.card.max_model_len)
+            stock = _load_stock(spec, config, backend, self.card.max_model_len, group)
         except (ConfigError, TypeError, AttributeError) as error:
             raise ConfigError(f"Outrider cannot run {name} ({config.model_type}): {error}") from error
+        if group:
+            numeric_class = f"{self.capabilities.numeric_class}/{group.size} shards"
+            self.capabilities = msgspec.structs.replace(self.capabilities, numeric_class=numeric_class)
         max_slots = self.card.max_model_len + self.max_rows
-        block_bytes = backend.block_bytes(stock.attention_layers)
+        block_bytes = backend.block_bytes(stock.attention_layers) * spec.num_shards
         idle_bytes = spec.prefix_cache_bytes // (2 if stock.recurrences else 1)  # states get the other half
         self.max_idle_blocks = idle_bytes // block_bytes
         self.num_states = self.max_idle_states = 0
@@ -48,9 +54,10 @@ class ModelRunner:
             self.max_idle_states = min(self.max_idle_blocks, idle_bytes // backend.state_bytes(stock.recurrences))
             self.num_states = self._size_states(spec, stock.recurrences, backend)
             self.states = backend.new_states(stock.recurrences, self.num_states)
-        self.num_blocks = self._size_cache(spec, block_bytes, backend.free_bytes())
+        free = backend.free_bytes()
+        self.num_blocks = self._size_cache(spec, block_bytes, group.least(free) if group else free)
         self.cache = backend.new_cache(stock.attention_layers, self.num_blocks, max_slots)
-        layout = stock.layout()
+        layout = None if group else stock.layout()  # a fused pass cannot stop to exchange sums
         fused = layout and backend.fuse(layout, self.cache, self.max_rows, self.states)
         self._forward: Forward = fused or functools.partial(stock.forward, cache=self.cache, states=self.states)
         if fault := self._find_fault(stock):
@@ -59,6 +66,12 @@ class ModelRunner:
     def forward(self, spans: list[Span]) -> np.ndarray:
         """Float32 logits for the wanted rows, valid until the next pass."""
         return self._forward(FlatBatch(spans))
+
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        self.cache.move(moves)
+
+    def close(self) -> None:
+        """Ends any processes that it started."""
 
     def measure_passes(self) -> dict[int, float]:
         """Seconds by number of rows. It overwrites the first cache blocks, so call it before any request."""
@@ -103,6 +116,16 @@ class ModelRunner:
         expected = np.concatenate([stock.reference(text) for text in texts])
         distance = np.median((packed - expected).std(axis=1) / expected.std(axis=1))
         return f"its logits differ from the stock forward by {distance:.0%}" if distance > _MAX_DISTANCE else None
+
+
+def _load_stock(spec: ModelSpec, config: Any, backend: Backend, context: int, group: ShardGroup | None) -> StockModel:
+    model = load_model(spec, config)
+    if group:
+        shard_model(model, group)
+    stock = StockModel(model, backend, context)
+    if group and stock.recurrences:
+        raise ConfigError("its recurrent layers need tensor_parallel_size = 1")
+    return stock
 
 
 def _trial_span(tokens: list[int], first_slot: int, blocks: Sequence[int]) -> Span:

@@ -26,6 +26,7 @@ class Plan(msgspec.Struct, frozen=True):
         decides_replies = (
             self.target.checkpoint,
             config.dtype,
+            config.tensor_parallel_size,
             config.hf_overrides,
             config.logprobs_mode,
             serving.card,
@@ -56,6 +57,7 @@ def make_plan(config: Config) -> Plan:
         kv_cache_memory_bytes=config.kv_cache_memory_bytes,
         prefix_cache_bytes=_prefix_cache_bytes(config),
         num_threads=config.num_threads,
+        num_shards=config.tensor_parallel_size,
         hf_overrides=config.hf_overrides,
         chat_template=_read_template(config.chat_template),
     )

@@ -34,11 +34,13 @@ _ACTIVATIONS = {
 
 def create(spec: ModelSpec, config: Any) -> Backend:
     is_bfloat16 = spec.dtype == "bfloat16" or (spec.dtype == "auto" and config.dtype == torch.bfloat16)
-    num_threads = spec.num_threads or joblib.cpu_count(only_physical_cores=True)
+    num_threads = max(1, (spec.num_threads or joblib.cpu_count(only_physical_cores=True)) // spec.num_shards)
     return CpuBackend(num_threads, is_bfloat16 and HAS_BF16_DOT, spec.quantization == "int8")
 
 
 class CpuBackend:
+    collectives = "gloo"
+
     def __init__(self, num_threads: int, bfloat16_inputs: bool = False, int8: bool = False) -> None:
         self._team = Team(num_threads)
         self._arena = memory.Arena()

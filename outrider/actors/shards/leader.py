@@ -1,0 +1,125 @@
+"""The first shard. It starts the others, has them repeat what it does, and ends them all if one fails."""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from outrider.actors.shards import orders
+from outrider.errors import Failure, ShardLostError
+from outrider.models.backend import Backend
+from outrider.models.batch import Span
+from outrider.models.checkpoint import ModelSpec
+from outrider.models.collectives import ShardGroup
+from outrider.models.runner import ModelRunner
+from outrider.models.sharding import read_plan
+
+_LAST_WORDS_SECONDS = 0.2
+
+
+class LeadingRunner(ModelRunner):
+    def __init__(self, spec: ModelSpec, config: Any, backend: Backend) -> None:
+        read_plan(config, spec.num_shards)  # refuses a model before any process starts
+        self._followers: list[_Follower] = []
+        self._is_leading = False  # while loading, each shard makes the same trial passes unasked
+        with self._as_one(), tempfile.TemporaryDirectory(prefix="outrider-shards") as folder:
+            store_path = str(Path(folder) / "store")
+            for rank in range(1, spec.num_shards):
+                self._followers.append(_Follower(rank))
+                self._followers[-1].send(orders.encode(orders.Load(spec, rank, store_path)))
+            for follower in self._followers:  # the rendezvous would not notice one that has died
+                follower.wait_until_ready()
+            super().__init__(spec, config, backend, ShardGroup(backend.collectives, store_path, 0, spec.num_shards))
+        self._is_leading = True
+
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        if moves:
+            with self._as_one():
+                self._tell(orders.Move(list(moves)))
+                super().move(moves)
+
+    def forward(self, spans: list[Span]) -> np.ndarray:
+        if not self._is_leading:
+            return super().forward(spans)
+        with self._as_one():
+            self._tell(orders.Pass([dataclasses.replace(span, wanted=()) for span in spans]))
+            return super().forward(spans)
+
+    def close(self) -> None:
+        for follower in self._followers:
+            follower.end()
+
+    def _tell(self, order: orders.Order) -> None:
+        data = orders.encode(order)
+        for follower in self._followers:
+            follower.send(data)
+
+    @contextlib.contextmanager
+    def _as_one(self) -> Iterator[None]:
+        """After any error the shards are out of step, so none may go on."""
+        try:
+            yield
+        except Exception as error:
+            is_own = not isinstance(error, ShardLostError)
+            causes = [] if is_own else [cause for each in self._followers if (cause := each.cause_of_end())]
+            self.close()
+            if is_own and not self._is_leading:
+                raise
+            raise ShardLostError(f"the scorer's shards have stopped: {'; '.join(causes) or error}") from error
+
+
+class _Follower:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._failure: Failure | None = None
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "outrider.actors.shards.follower", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # Ray adds a job's folders to the path
+            )
+
+    def send(self, data: bytes) -> None:
+        try:
+            self._connection.send_bytes(data)
+        except OSError as error:
+            raise ShardLostError(f"shard {self._rank} is gone") from error
+
+    def wait_until_ready(self) -> None:
+        if not self._receive() or self._failure:
+            raise ShardLostError(f"shard {self._rank} did not start")
+
+    def cause_of_end(self) -> str | None:
+        """None if it still runs."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_LAST_WORDS_SECONDS)
+        if (code := self._process.returncode) is None:
+            return None
+        while self._receive():
+            pass
+        if self._failure:
+            return f"shard {self._rank} failed: {self._failure.message}"
+        return f"shard {self._rank} " + (f"was killed by signal {-code}" if code < 0 else f"exited with {code}")
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+
+    def _receive(self) -> bool:
+        try:
+            self._failure = msgspec.msgpack.decode(self._connection.recv_bytes(), type=Failure | None)
+        except (EOFError, OSError):
+            return False
+        return True

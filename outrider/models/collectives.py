@@ -1,0 +1,51 @@
+"""How the shards of one model exchange partial results."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from outrider.errors import ShardLostError
+
+_PATIENCE = timedelta(minutes=5)  # for a shard that is slow to load, or frozen; a dead one is noticed at once
+
+
+def _gloo(store: Any, rank: int, size: int) -> Any:
+    gloo: Any = distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]  # Gloo has no authentication
+    options._timeout = _PATIENCE
+    return gloo(store, rank, size, options)
+
+
+_LIBRARIES: dict[str, Callable[[Any, int, int], Any]] = {"gloo": _gloo}
+
+
+class ShardGroup:
+    """One shard's end. It is never torch's default group, so a process may be in several."""
+
+    def __init__(self, library: str, store_path: str, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self._group = _LIBRARIES[library](distributed.FileStore(store_path, size), rank, size)
+
+    def gather(self, part: Tensor) -> list[Tensor]:
+        """Every shard's tensor, in rank order. All have one shape."""
+        parts = [torch.empty(part.shape, dtype=part.dtype) for _ in range(self.size)]
+        try:
+            self._group.allgather([parts], [part.contiguous()]).wait()
+        except RuntimeError as error:
+            raise ShardLostError(f"a shard does not answer: {error}") from error
+        return parts
+
+    def sum(self, part: Tensor) -> Tensor:
+        """Not all-reduce, whose order of summation depends on where in the batch a row lies."""
+        total, *others = self.gather(part)
+        for other in others:
+            total += other
+        return total
+
+    def least(self, value: int) -> int:
+        return min(map(int, self.gather(torch.tensor([value]))))

@@ -94,7 +94,9 @@ class Cluster:
         log = Path(self._home.name) / f"node-{time.monotonic_ns()}.log"
         command = [sys.executable, "-u", "-c", _RAY_ON_LOOPBACK, "start", "--block", *flags]
         command += ["--node-ip-address=127.0.0.1", f"--num-cpus={num_cpus}"]
-        command += [f"--resources={json.dumps(resources or {})}", f"--labels={json.dumps(labels or {})}"]
+        resources = dict(resources or {})
+        command += [f"--num-gpus={resources.pop('GPU', 0)}"]
+        command += [f"--resources={json.dumps(resources)}", f"--labels={json.dumps(labels or {})}"]
         command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
         command += [f"--dashboard-agent-listen-port={free_port()}"]
         with log.open("w") as output:

@@ -41,6 +41,7 @@ def _follow(leader: Connection, inbox: queue.SimpleQueue[bytes]) -> None:
     from outrider.models.runner import ModelRunner
 
     load = orders.decode(inbox.get())
+    assert isinstance(load, orders.Load)
     config = read_config(load.model)
     backend = load_backend(load.model, config)
     leader.send_bytes(orders.encode(None))

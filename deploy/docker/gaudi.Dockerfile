@@ -1,0 +1,9 @@
+# BASE_IMAGE is Intel's Gaudi PyTorch image for the nodes' driver, with Python 3.12.
+ARG BASE_IMAGE
+FROM ${BASE_IMAGE}
+USER root
+RUN --mount=target=/source sh /source/deploy/docker/install.sh
+ENV HOME=/home/outrider RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=""
+USER 1000
+WORKDIR /home/outrider
+CMD ["outrider", "--help"]

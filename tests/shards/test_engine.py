@@ -6,10 +6,10 @@ import sys
 import psutil
 import pytest
 
-from outrider import SamplingParams
+from outrider import LLM, SamplingParams
 from outrider.errors import ConfigError, ServiceError
 from tests.support.cluster import kill_tree, wait_until
-from tests.support.engine import cheap_rows, greedy, local, random_prompt, replies, reply
+from tests.support.engine import NO_SPECULATION, cheap_rows, greedy, local, random_prompt, replies, reply
 from tests.support.tiny import load_stock, stock_greedy
 
 TWO = {"tensor_parallel_size": 2, "dtype": "float32"}
@@ -72,6 +72,25 @@ def test_a_killed_follower_ends_its_group_with_a_clear_error(tiny_model):
                 if index == 0:
                     next(iter(group)).kill()
         assert not any(follower.is_running() for follower in group)
+
+
+def test_on_ray_the_group_is_replaced_as_one_and_the_reply_goes_on(sharded, tiny_model):
+    params = SamplingParams(seed=3, max_tokens=300, ignore_eos=True)
+
+    def scorer_pid():
+        return next(actor["pid"] for actor in llm.status()["actors"] if actor["role"] == "scorer")
+
+    with LLM(tiny_model(), **TWO, num_threads=1, speculative_config=NO_SPECULATION) as llm:
+        leader, tokens = psutil.Process(scorer_pid()), []
+        (follower,) = followers(leader.pid)
+        for delta in llm.stream(PROMPTS[1], params):
+            if not tokens:
+                follower.kill()
+            tokens += delta.token_ids
+        assert tokens == list(reply(sharded, PROMPTS[1], params).token_ids)
+        wait_until(lambda: has_ended(leader))
+        (replacement,) = followers(scorer_pid())
+    wait_until(lambda: has_ended(replacement))
 
 
 def test_a_follower_ends_when_its_leader_is_killed(tiny_model):

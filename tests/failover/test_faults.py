@@ -1,11 +1,12 @@
 """Real faults under load on three Ray nodes. The model is a hybrid, so replays rebuild both kinds of cache."""
 
+import contextlib
 import os
 
 import pytest
 import ray
 
-from outrider import LLM, ConfigError
+from outrider import LLM, ConfigError, ServiceError
 from tests.support.cluster import wait_until
 from tests.support.engine import local, replies
 from tests.support.faults import SPREAD_OUT, ThreeNodes, actors, inflict, mixed_load, random_faults, under_load, whole
@@ -67,6 +68,7 @@ def test_what_cannot_be_placed_says_what_is_missing(llm, model, scorer, reason):
     [
         ("kill", "scheduler"),
         ("kill", "sampler"),
+        ("kill_with_scheduler", "sampler"),
         ("kill", "proposer/0"),
         ("kill", "scorer/0"),
         ("freeze", "scorer/1"),
@@ -97,6 +99,22 @@ def test_a_scorer_is_added_under_load_and_leaves_after_it(llm, model, calm):
             wait_until(lambda: "scorer/1" in actors(elastic), seconds=120)
             assert num_placement_groups() == num_groups + 1
         wait_until(lambda: "scorer/1" not in actors(elastic) and num_placement_groups() == num_groups)
+
+
+def test_without_a_replacement_clients_get_an_error_until_there_is_one(llm, cluster, model, calm):
+    options = {"scorer": {"resources": {"spare": 1}}, "recovery_timeout": 1, "num_threads": 1}
+    with LLM(model, placement="fused", **options) as fused:
+        cluster.remove_node(cluster.spare)
+        with pytest.raises(ServiceError, match="no scheduler for 1 s"):
+            replies(fused, *LOAD)
+        cluster.add_spare()
+        wait_until(lambda: is_serving(fused), seconds=240)
+        assert replies(fused, *LOAD) == calm
+
+
+def is_serving(llm):
+    with contextlib.suppress(ServiceError):
+        return not llm.status()["missing"]
 
 
 def num_placement_groups():

@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import psutil
 from ray._private import ray_constants
 
 from outrider import SamplingParams, StructuredOutputsParams
@@ -47,7 +48,7 @@ class ThreeNodes(Cluster):
         getattr(self, "_patches", contextlib.ExitStack()).close()
 
     def add_spare(self):
-        self.spare = self.add_node(resources={"score": 1})
+        self.spare = self.add_node(resources={"score": 1, "spare": 1})
 
 
 def mixed_load(length=150):
@@ -80,9 +81,14 @@ def inflict(llm, cluster, fault, address):
         cluster.remove_node(cluster.spare)
         cluster.add_spare()
         wait_until(lambda: actors(llm) != before)
+    elif fault == "kill_with_scheduler":
+        for victim in {address, "scheduler"}:
+            os.kill(before[victim]["pid"], signal.SIGKILL)
+        wait_until(lambda: actors(llm).get(address) != before[address])
     else:
         os.kill(before[address]["pid"], {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[fault])
         wait_until(lambda: actors(llm).get(address) != before[address])
+        wait_until(lambda: not psutil.pid_exists(before[address]["pid"]))
     whole(llm)
 
 
@@ -110,5 +116,5 @@ def under_load(llm, load, expected, num_clients=2):
 
 def random_faults(count, seed):
     generator = random.Random(seed)
-    kinds = generator.choices(["kill", "freeze", "remove_node"], [8, 2, 1], k=count)
+    kinds = generator.choices(["kill", "kill_with_scheduler", "freeze", "remove_node"], [6, 2, 2, 1], k=count)
     return [(kind, generator.choice(ADDRESSES)) for kind in kinds]

@@ -16,8 +16,11 @@ from outrider.cluster.service.supervisor import Supervisor
 from outrider.errors import Failure
 from outrider.sched import messages as m
 
+_ON_THE_HEAD = {"node:__internal_head__": 0.001}
 
-@ray.remote(num_cpus=0, max_task_retries=5, max_concurrency=100_000, enable_task_events=False)
+
+# Nothing replaces it, so it runs on the one node that the cluster cannot outlive.
+@ray.remote(num_cpus=0, resources=_ON_THE_HEAD, max_task_retries=5, max_concurrency=100_000, enable_task_events=False)
 class Front:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan

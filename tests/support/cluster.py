@@ -100,7 +100,9 @@ class Cluster:
         log = Path(self._home.name) / f"node-{time.monotonic_ns()}.log"
         command = [*launcher, sys.executable, "-u", "-c", _RAY_ON_ONE_ADDRESS.format(ip=ip), "start", "--block", *flags]
         command += [f"--node-ip-address={ip}", f"--num-cpus={num_cpus}"]
-        command += [f"--resources={json.dumps(resources or {})}", f"--labels={json.dumps(labels or {})}"]
+        resources = dict(resources or {})
+        command += [f"--num-gpus={resources.pop('GPU', 0)}"]
+        command += [f"--resources={json.dumps(resources)}", f"--labels={json.dumps(labels or {})}"]
         command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
         command += [f"--dashboard-agent-listen-port={free_port()}"]
         with log.open("w") as output:

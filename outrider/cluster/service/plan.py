@@ -27,6 +27,7 @@ class Plan(msgspec.Struct, frozen=True):
         decides_replies = (
             self.target.checkpoint,
             config.dtype,
+            config.tensor_parallel_size,
             config.hf_overrides,
             config.logprobs_mode,
             serving.card,
@@ -55,6 +56,7 @@ def make_plan(config: Config) -> Plan:
         max_num_batched_tokens=config.max_num_batched_tokens,
         kv_cache_memory_bytes=config.kv_cache_memory_bytes,
         prefix_cache_bytes=_prefix_cache_bytes(config),
+        num_shards=config.tensor_parallel_size,
         num_threads=_num_threads(config, config.scorer),
         hf_overrides=config.hf_overrides,
         chat_template=_read_template(config.chat_template),

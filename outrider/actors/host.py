@@ -99,15 +99,21 @@ class Host:
                 continue
             if callable(data):
                 data()
-            elif data and self._is_wanted(envelope := m.decode_envelope(data)):
-                self._guarded(envelope.to, self._roles[envelope.to].handle, envelope)
+            elif data:
+                self._dispatch(data)
         while self._roles:
             self._roles.popitem()[1].close()
         gc.collect()  # a model's modules refer to each other, and hold gigabytes
 
-    def _is_wanted(self, envelope: m.Envelope) -> bool:
+    def _dispatch(self, data: bytes) -> None:
+        try:
+            envelope = m.decode_envelope(data)
+        except msgspec.DecodeError as error:  # as from a client of another version, which must not stop the rest
+            logger.error("a message was dropped: %s", error)
+            return
         is_stale = envelope.sender == m.SCHEDULER and envelope.incarnation < self._scheduler_incarnation
-        return envelope.to in self._roles and not is_stale
+        if envelope.to in self._roles and not is_stale:
+            self._guarded(envelope.to, self._roles[envelope.to].handle, envelope)
 
     def _start(self, address: str) -> None:
         module, name = _ROLE_CLASSES[address.partition("/")[0]]

@@ -14,6 +14,7 @@ from outrider.outputs import Delta
 from outrider.sched import messages as m
 
 _MAX_SUBMITTED = 1024  # enough to keep a service full, and far below its queue's limit
+_MAX_SUBMITTED_BYTES = 1 << 27
 _MAX_RESUBMITS = 8  # without a new token; the request itself may be what kills the scheduler
 
 Arrival = tuple[m.Progress, float]
@@ -43,6 +44,7 @@ class Call:
         self._notify = notify
         self._unsent = deque(range(len(generations)))
         self._running: dict[int, _Sample] = {}  # by id
+        self._running_bytes = 0
 
     def __enter__(self) -> "Call":
         self._submit_more()
@@ -67,6 +69,7 @@ class Call:
             sample.num_resubmits = 0
         if progress.finish_reason:
             del self._running[progress.id]
+            self._running_bytes -= self._generations[sample.request].spec_bytes
             if progress.failure == m.SCHEDULER_LOST:
                 self._connection.send(m.Cancel([progress.id]))  # it may have been on its way, and reach the new one
                 if sample.num_resubmits < _MAX_RESUBMITS:
@@ -78,7 +81,7 @@ class Call:
 
     def _submit_more(self) -> None:
         specs = []
-        while self._unsent and len(self._running) < _MAX_SUBMITTED:
+        while self._unsent and len(self._running) < _MAX_SUBMITTED and self._running_bytes < _MAX_SUBMITTED_BYTES:
             request = self._unsent.popleft()
             self._generations[request].start()
             specs += [self._register(_Sample(request, index)) for index in range(len(self._generations[request].specs))]
@@ -89,5 +92,6 @@ class Call:
         notify = self._notify
         id_ = self._switchboard.expect(lambda event: notify((event, time.perf_counter())))  # type: ignore[arg-type]
         self._running[id_] = sample
+        self._running_bytes += self._generations[sample.request].spec_bytes
         spec = self._generations[sample.request].specs[sample.index]
         return msgspec.structs.replace(spec, id=id_, reply=sample.tokens.copy())

@@ -16,11 +16,13 @@ class Generation:
         self,
         prompt: str | None,
         specs: list[m.RequestSpec],
+        spec_bytes: int,
         chat: RenderedChat | None,
         text_of: Callable[[int], str],
         max_draft_size: int,
     ) -> None:
         self.specs = specs
+        self.spec_bytes = spec_bytes  # of each, on the wire
         self.output = RequestOutput(uuid.uuid4().hex, prompt, specs[0].prompt, [])
         self.output.metrics.spec_token_acceptance_counts = [0] * (max_draft_size + 1)
         self._wants_logprobs = specs[0].sampling.logprobs is not None

@@ -89,8 +89,14 @@ class Preparer:
             )
             for index in range(params.n)
         ]
-        _check_wire_form(specs)
-        return Generation(text, specs, chat, lambda token: self.vocabulary.text_of(token), self._info.max_draft_size)
+        return Generation(
+            text,
+            specs,
+            _wire_bytes(specs),
+            chat,
+            lambda token: self.vocabulary.text_of(token),
+            self._info.max_draft_size,
+        )
 
     def _read_raw(self, prompt: object) -> tuple[str | None, list[int], Any]:
         match prompt:
@@ -152,8 +158,8 @@ class Preparer:
         )
 
 
-def _check_wire_form(specs: list[m.RequestSpec]) -> None:
-    """Lists inside `SamplingParams` can be changed after its own checks, and each sample travels whole."""
+def _wire_bytes(specs: list[m.RequestSpec]) -> int:
+    """Of one sample, which travels whole. It checks types again, since lists in `SamplingParams` can be changed."""
     try:
         data = m.encode(specs[0])
         msgspec.msgpack.decode(data, type=m.RequestSpec)
@@ -163,6 +169,7 @@ def _check_wire_form(specs: list[m.RequestSpec]) -> None:
         raise InvalidRequestError(
             f"n is {len(specs)}, and that many copies of this request pass the limit of {_MAX_REQUEST_BYTES >> 20} MiB"
         )
+    return len(data)
 
 
 def _check_encodable(name: str, texts: list[str]) -> None:

@@ -77,6 +77,12 @@ def test_an_outlier_does_not_drown_the_other_int8_inputs():
     assert relative_error(CpuBackend(1, int8=True).linear(weight, None)(x), F.linear(x, weight).double()) < 0.2
 
 
+def test_int8_products_do_not_saturate():
+    """The rotation spreads a lone value evenly, so every weight and input lands on its highest level."""
+    lone = torch.eye(64)
+    torch.testing.assert_close(CpuBackend(1, int8=True).linear(lone, None)(lone), lone, atol=0.01, rtol=0)
+
+
 def test_linear_takes_strided_and_empty_inputs():
     linear, wide = CpuBackend(2).linear(torch.randn(9, 20), None), torch.randn(6, 60)
     for view in (wide[:, 7:27], wide[:, ::3], wide[::2, :20]):

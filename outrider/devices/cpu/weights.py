@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 from outrider.devices.cpu.kernels import formats, palette
 from outrider.devices.cpu.kernels.formats import BLOCK_STEPS, round_up
-from outrider.devices.cpu.kernels.isa import HAS_INT8_DOT, PANEL
+from outrider.devices.cpu.kernels.isa import PANEL
 from outrider.devices.cpu.kernels.tile import weight_block_bytes
 from outrider.devices.cpu.memory import Arena
 
@@ -52,5 +52,4 @@ def _quantize(blocks: Tensor) -> tuple[Tensor, Tensor]:
     # In float64, where these sums of 16-bit weights are all but exact, and so the same on any machine.
     blocks = (blocks.double() @ _INVERSE_HADAMARD).float()
     scales = blocks.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 127
-    levels = (blocks / scales).round_()
-    return (levels.add_(128).to(torch.uint8) if HAS_INT8_DOT else levels.to(torch.int8)), scales[..., 0]
+    return (blocks / scales).round_().add_(128).to(torch.uint8), scales[..., 0]

@@ -8,10 +8,11 @@ many values as one multiply instruction takes. Inputs lie in tiles of up to MAX_
 import numpy as np
 
 from outrider.devices.cpu.kernels.compiling import inlined
-from outrider.devices.cpu.kernels.isa import MAX_ROWS
+from outrider.devices.cpu.kernels.isa import HAS_AVX2, HAS_INT8_DOT, MAX_ROWS
 from outrider.devices.cpu.kernels.native import floats_at, words_at
 from outrider.devices.cpu.kernels.vector import (
     WIDTH,
+    Vector,
     absolute,
     hadamard,
     largest,
@@ -22,6 +23,7 @@ from outrider.devices.cpu.kernels.vector import (
     store,
     store_bfloat16,
     store_int8,
+    swap_neighbours,
     total,
 )
 
@@ -83,13 +85,21 @@ def pack_row(values: int, format_: int, num_blocks: int, tile: int, stride: int,
 
 
 @inlined
+def _reach(x: Vector) -> Vector:
+    """What must fit in 127 levels. AVX2 adds neighbours' products in 16 bits, which hold 255 times 128."""
+    if HAS_AVX2 and not HAS_INT8_DOT:
+        return maximum(absolute(x), absolute(x + swap_neighbours(x)))
+    return absolute(x)
+
+
+@inlined
 def _quantize_block(values: int, line: int, header: int) -> None:
     """First rotates the block by the Hadamard matrix, as its weights were, so that no outlier sets the scale."""
     a, b = hadamard(load(values, 0)), hadamard(load(values, WIDTH))
     c, d = hadamard(load(values, 2 * WIDTH)), hadamard(load(values, 3 * WIDTH))
     a, b, c, d = a + b, a - b, c + d, c - d
     a, b, c, d = a + c, b + d, a - c, b - d
-    peaks = maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))
+    peaks = maximum(maximum(_reach(a), _reach(b)), maximum(_reach(c), _reach(d)))
     peak = max(largest(peaks), np.float32(1e-30))
     factor = np.float32(127) / peak
     sums = splat(0.0)

@@ -149,15 +149,11 @@ class _TileEmitter:
             return emit_fma(b, b.bitcast(value, _FLOATS), b.bitcast(weights, _FLOATS), sums)
         if HAS_INT8_DOT:
             return self._assembly("vpdpbusd $3, $2, $0", "=v,0,v,v", sums, weights, value)
-        if HAS_AVX2:  # the unsigned operand takes the weights' magnitudes, and the other their signs
-            magnitudes = self._assembly("vpabsb $1, $0", "=x,x", weights)
-            signed = self._assembly("vpsignb $2, $1, $0", "=x,x,x", value, weights)
-            pairs = self._assembly("vpmaddubsw $2, $1, $0", "=x,x,x", magnitudes, signed)
+        if HAS_AVX2:  # the inputs were scaled so that no pair of products saturates
+            pairs = self._assembly("vpmaddubsw $2, $1, $0", "=x,x,x", weights, value)
             return b.add(sums, self._assembly("vpmaddwd $2, $1, $0", "=x,x,x", pairs, _INTS(0x10001)))
-        wide = (
-            b.sext(b.bitcast(x, ir.VectorType(I8, 4 * LANES)), ir.VectorType(I32, 4 * LANES)) for x in (value, weights)
-        )
-        products = b.mul(*wide)
+        narrow, wide = ir.VectorType(I8, 4 * LANES), ir.VectorType(I32, 4 * LANES)
+        products = b.mul(b.sext(b.bitcast(value, narrow), wide), b.zext(b.bitcast(weights, narrow), wide))
         for first in range(4):
             sums = b.add(sums, b.shuffle_vector(products, products, _INTS(list(range(first, 4 * LANES, 4)))))
         return sums
@@ -169,7 +165,7 @@ class _TileEmitter:
 
     def _start_integer_sums(self, header: ir.Value) -> _Sums:
         def start(row: int) -> ir.Value:
-            return emit_splat(self.b, self._load(header, 8 * row + 4, I32), LANES) if HAS_INT8_DOT else _INTS(None)
+            return emit_splat(self.b, self._load(header, 8 * row + 4, I32), LANES)
 
         return {(row, half): cgutils.alloca_once_value(self.b, start(row)) for row, half in self.cells}
 

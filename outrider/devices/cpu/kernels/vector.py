@@ -155,12 +155,19 @@ def largest(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _emit_reduction(builder, x, lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
 
 
+def _emit_partners(builder: ir.IRBuilder, x: ir.Value, bit: int) -> ir.Value:
+    return builder.shuffle_vector(x, x, _INTS([lane ^ bit for lane in range(WIDTH)]))
+
+
+swap_neighbours = instruction(vector, vector)(lambda builder, x: _emit_partners(builder, x, 1))
+
+
 @instruction(vector, vector)
 def hadamard(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """Multiplies by Sylvester's 16 by 16 matrix of ones and minus ones."""
     for bit in (1, 2, 4, 8):
-        partners = builder.shuffle_vector(x, x, _INTS([lane ^ bit for lane in range(WIDTH)]))
-        x = emit_fma(builder, x, _FLOATS([-1.0 if lane & bit else 1.0 for lane in range(WIDTH)]), partners)
+        signs = _FLOATS([-1.0 if lane & bit else 1.0 for lane in range(WIDTH)])
+        x = emit_fma(builder, x, signs, _emit_partners(builder, x, bit))
     return x
 
 

@@ -5,6 +5,7 @@ mode: serve
 config:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
   placement_timeout: 1200 # long enough for a new machine to start and pull the image
+  recovery_timeout: 1200
   scheduler: {num_cpus: 1, labels: {outrider/group: head}}
   sampler: {num_cpus: 1, labels: {outrider/group: head}}
   scorer: {num_cpus: 6, replicas: 1, max_replicas: 4, labels: {outrider/group: cpu}}

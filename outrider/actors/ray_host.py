@@ -27,6 +27,7 @@ class HostActor:
         """In turn, so that nothing which was meant for an old peer reaches its replacement."""
         self._host.call_in_turn(functools.partial(self._rewire, peers, scheduler_incarnation))
 
+    @ray.method(max_task_retries=-1)  # a message that was given up would hold back all later ones
     def deliver(self, link: str, number: int, batch: list[bytes]) -> None:
         self._links.receive(link, number, batch)
 

@@ -81,6 +81,9 @@ class _Scoring:
     drafters: list[str]
     draft_seconds: float | None  # None if no draft was asked for
 
+    def unfinished(self) -> list[Request]:
+        return [grant.request for grant in self.grants.values() if not grant.request.finish_reason]
+
 
 class Lane:
     def __init__(self, address: str, scorer: ScorerReady, context: Context) -> None:
@@ -113,7 +116,12 @@ class Lane:
     def abandon_steps(self) -> list[Request]:
         """Gives up on the verdicts that are due, and returns the requests that waited for them."""
         steps, self._scoring = self._scoring.values(), {}
-        return [grant.request for step in steps for grant in step.grants.values() if not grant.request.finish_reason]
+        return [request for step in steps for request in step.unfinished()]
+
+    def replay(self, requests: list[Request]) -> None:
+        for request in requests:
+            self.planner.release(request)
+            self._context.waiting.push(request)
 
     def on_drafts(self, message: Drafts) -> None:
         if drafting := self._drafting.pop(message.step, None):
@@ -128,6 +136,11 @@ class Lane:
     def on_verdicts(self, message: Verdicts) -> Iterator[tuple[Request, Progress]]:
         step = self._scoring.pop(message.step, None)
         if step is None:
+            return
+        if len(step.grants) > 1 and all(verdict.failure for verdict in message.verdicts):  # one may have spoilt it
+            for request in step.unfinished():
+                request.num_crashes = max(request.num_crashes, _SUSPECT_CRASHES)
+            self.replay(step.unfinished())
             return
         self._learn(step, message)
         stats = self._context.stats

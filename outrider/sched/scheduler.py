@@ -203,6 +203,7 @@ class Scheduler:
         if address.startswith("proposer") and self._has_card:
             self._send(address, m.ProposerSetup(self._card))
         if address == m.SAMPLER:
+            self._replay_steps()  # a draft that came while there was no sampler has started one
             self._on_ready(address)
 
     def _on_scorer(self, address: str, scorer: m.ScorerReady) -> None:
@@ -237,19 +238,17 @@ class Scheduler:
         if lane := self._lanes.pop(address, None):
             self._scaling.draining = None
             scored = lane.abandon_steps()
-            self._replay(lane, list(lane.planner.running))
+            lane.replay(list(lane.planner.running))
             for request in scored:
                 request.num_crashes += 1
             culprits = [request for request in scored if request.num_crashes >= _MAX_CRASHES]
             self._fail(culprits, Failure("service", f"{_MAX_CRASHES} scorers in a row were lost on this request"))
         if address == m.SAMPLER:
-            for lane in self._lanes.values():
-                self._replay(lane, lane.abandon_steps())
+            self._replay_steps()
 
-    def _replay(self, lane: Lane, requests: list[Request]) -> None:
-        for request in requests:
-            lane.planner.release(request)
-            self._context.waiting.push(request)
+    def _replay_steps(self) -> None:
+        for lane in self._lanes.values():
+            lane.replay(lane.abandon_steps())
 
     def _missing_roles(self) -> list[str]:
         """Those without which no token can be made."""

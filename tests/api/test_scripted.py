@@ -7,6 +7,7 @@ from starlette.testclient import TestClient
 
 from outrider.cluster.api.app import create_app
 from outrider.errors import Failure
+from outrider.sched.messages import SCHEDULER_LOST
 from tests.api.support import MESSAGES, MODEL, ScriptedService, events, metric
 
 
@@ -35,7 +36,14 @@ def test_health_and_metrics_show_a_lost_service(llm):
 
 def test_health_shows_a_missing_scorer(llm):
     assert http_for(llm.info).get("/health").status_code == 200
-    assert http_for(llm.info, missing=["scorer"]).get("/health").status_code == 503
+    http = http_for(llm.info, missing=["scorer"])
+    assert (http.get("/health").status_code, http.get("/health/live").status_code) == (503, 200)
+
+
+def test_a_stream_goes_on_when_the_scheduler_is_lost(llm):
+    http = http_for(llm.info, ["before ", SCHEDULER_LOST], ["after", "stop"])
+    chunks = events(http.post("/v1/completions", json={"prompt": "a", "stream": True}))
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "before after"
 
 
 def test_reasoning_and_parallel_calls(llm):

@@ -10,6 +10,7 @@ from outrider.cluster.batch.backlog import Shard
 from outrider.cluster.batch.job import Job
 from outrider.cluster.batch.storage import BatchError
 from outrider.errors import Failure, ServiceError
+from outrider.sched.messages import SCHEDULER_LOST
 from tests.api.support import ENGINE_FLAGS, MESSAGES, NEVER_VALID, ScriptedService
 from tests.batch.support import expected_texts, jsonl, requests, rows_of, run_job, texts_of
 from tests.support.cluster import BIN, kill_tree, wait_until
@@ -132,11 +133,19 @@ def test_flags_fill_only_what_a_line_leaves_unset(llm, source, output):
     assert [row["response"]["body"]["usage"]["completion_tokens"] for row in rows_of(output.read_bytes())] == [5, 5, 2]
 
 
+def test_a_line_goes_on_from_its_tokens_when_the_scheduler_is_lost(llm, source, output):
+    source.write_bytes(jsonl(requests(1)))
+    run_job(ScriptedService(llm.info, ["before ", SCHEDULER_LOST], ["after", "stop"]).handle(), source, output)
+    assert texts_of(output.read_bytes()) == [("r0", "before after")]
+
+
 def test_trouble_in_the_service_does_not_become_a_row(llm, source, output, monkeypatch):
     monkeypatch.setattr(runner, "_RETRY_SECONDS", 0)
     source.write_bytes(jsonl(requests(1)))
     lost, full = [Failure("service", "lost")], [Failure("overloaded", "full")]
     with pytest.raises(ServiceError):
         run_job(ScriptedService(llm.info, lost, is_up=False).handle(), source, output)
+    with pytest.raises(ServiceError, match="no scorer"):
+        run_job(ScriptedService(llm.info, *[lost] * 3, missing=["scorer"]).handle(), source, output)
     run_job(ScriptedService(llm.info, *[full] * 5, lost, ["at last", "stop"]).handle(), source, output)
     assert texts_of(output.read_bytes()) == [("r0", "at last")]

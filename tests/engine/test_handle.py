@@ -113,6 +113,19 @@ def test_logits_that_are_not_finite_fail_their_own_request_alone(tiny_model):
     assert "not finite" in spoiled.error.message
 
 
+def test_a_request_that_breaks_a_pass_fails_alone(llm):
+    forward, poison = ModelRunner.forward, ids([299, 298, 297])
+
+    def refuse(runner, spans):
+        if any(list(span.tokens) == poison["prompt_token_ids"] for span in spans):
+            raise MemoryError("too much")
+        return forward(runner, spans)
+
+    with mock.patch.object(ModelRunner, "forward", refuse):
+        other, failed = (sample for (sample,), _ in replies(llm, [PROMPT, poison], greedy()))
+    assert other == reply(llm, PROMPT, greedy()) and "too much" in failed.error.message
+
+
 def test_chat_applies_the_template(llm):
     (output,) = llm.chat(MESSAGES, greedy(), use_tqdm=False)
     expected = make_tokenizer().apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)

@@ -35,8 +35,9 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def llm(cluster, model):
-    with LLM(model, address=cluster.address, **SPREAD_OUT) as llm:
+def llm(cluster, model, tiny_model):
+    speculation = {"model": tiny_model("bamba", noise=0.03), "num_speculative_tokens": 3, "adaptive": False}
+    with LLM(model, address=cluster.address, speculative_config=speculation, **SPREAD_OUT) as llm:
         yield llm
 
 

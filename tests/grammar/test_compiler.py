@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from outrider.errors import InvalidReplyError, InvalidRequestError
 from outrider.sched.grammar.compiler import GrammarCompiler, Limits
@@ -75,6 +76,11 @@ def test_work_is_shared_and_cached(compiler):
     first, second = compiler.compile(spec), compiler.compile(spec)
     compiler.abandon(first)
     assert second.result() is compiler.compile(spec).result(timeout=0)
+
+
+def test_tenants_share_no_grammar(compiler):
+    first, second = (compiler.compile(replace(spec_of(regex="own"), cache_salt=salt)).result() for salt in "ab")
+    assert first is not second and first.serialized != second.serialized  # which keys the proposer's cache
 
 
 def test_a_slow_compile_holds_up_nothing_and_stops_when_abandoned(compiler):

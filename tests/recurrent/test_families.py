@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from outrider import StructuredOutputsParams
-from tests.support.replies import ask, bits, local, random_tokens
+from tests.support.replies import ask, bits, local, losing_the_scheduler, random_tokens
 from tests.support.tiny import RECURRENT_FAMILIES, load_stock, stock_greedy, stock_logits
 
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 5, 60)]
@@ -61,6 +61,13 @@ def test_drafts_batches_chunks_preemption_and_hits_change_no_bit(plain, busy):
     modelled = status["speculation"]["by_source"]["draft_model"]
     assert status["totals"]["preemptions"] and modelled["drafted"] / 5 < modelled["accepted"] < modelled["drafted"]
     assert status["cache"]["used_blocks"] == 0
+
+
+def test_a_reply_that_is_replayed_after_a_failure_has_the_same_bits(plain, busy):
+    params = SAMPLED | {"max_tokens": 30}
+    with losing_the_scheduler(after_tokens=7) as losses:
+        replayed = bits(ask(busy, PROMPTS[1:2], salt="replayed", **params))
+    assert losses and replayed == bits(ask(plain, PROMPTS[1:2], **params))
 
 
 def test_a_grammar_changes_no_bit_either(plain, busy):

@@ -26,7 +26,7 @@ ACTIONS = st.one_of(
     st.tuples(st.just("deliver"), st.integers(1, 40), st.booleans()),
     st.tuples(st.just("cancel"), st.integers(0, 99)),
     st.tuples(st.just("replace"), st.integers(0, 99)),
-    st.tuples(st.just("replace sampler")),
+    st.tuples(st.just("replace sampler"), st.integers(0, 5)),
     st.tuples(st.just("wait")),
 )
 
@@ -37,6 +37,7 @@ ACTIONS = st.one_of(
     seed=st.integers(0, 999),
     num_scorers=st.integers(1, 2),
     num_blocks=st.integers(12, 30),
+    max_idle_blocks=st.sampled_from([0, 3, 30]),
     max_num_batched_tokens=st.integers(2, 40),
     max_num_seqs=st.integers(1, 8),
     steps_in_flight=st.integers(1, 3),
@@ -59,7 +60,11 @@ def test_every_request_ends_once_with_its_plain_reply_and_no_block_leaks(actions
                 simulation.tell(m.Cancel([index % len(specs)]))
             case ("replace", index):
                 simulation.replace(sorted(simulation.workers)[index % len(simulation.workers)])
-            case ("replace sampler",):
+            case ("replace sampler", num_deliveries_without):
+                if num_deliveries_without:
+                    simulation.kill_sampler()
+                for _ in range(num_deliveries_without):
+                    simulation.deliver_one()
                 simulation.replace_sampler()
             case ("wait",):
                 simulation.wait(60)

@@ -21,7 +21,6 @@ SPREAD_OUT = {
     "proposer": {"num_cpus": 1, "labels": {"work": "draft"}},
     "scheduler": {"labels": {"work": "control"}},
     "sampler": {"resources": {"sample": 1}},
-    "speculative_config": {"num_speculative_tokens": 3, "adaptive": False},
     "overlap": True,
     "num_threads": 1,
     "kv_cache_memory_bytes": 50 << 20,

@@ -1,8 +1,12 @@
 """Seeded prompts, and replies in a form that compares bit for bit."""
 
+import contextlib
 import random
+from unittest import mock
 
 from outrider import LLM, SamplingParams
+from outrider.sched.messages import SCHEDULER_LOST, Progress
+from outrider.sched.request import Request
 from tests.support.tiny import VOCAB_SIZE
 
 BLOCK = 32
@@ -25,3 +29,19 @@ def ask(llm, prompts, salt=None, **params):
 
 def bits(outputs):
     return [(list(reply.token_ids), reply.logprobs) for output in outputs for reply in output.outputs]
+
+
+@contextlib.contextmanager
+def losing_the_scheduler(after_tokens):
+    """In a local service, each request is once interrupted as it is when a scheduler dies."""
+    commit, losses = Request.commit, []
+
+    def interrupt(request, *arguments, **options):
+        if request.spec.reply or request.num_output_tokens < after_tokens:
+            return commit(request, *arguments, **options)
+        losses.append(request.key)
+        request.finish_reason, request.failure = "error", SCHEDULER_LOST
+        return Progress(request.spec.id)
+
+    with mock.patch.object(Request, "commit", interrupt):
+        yield losses

@@ -70,7 +70,8 @@ class FakeScorer(Worker):
         assert 0 < num_rows <= self.simulation.spec.max_num_batched_tokens
         verdicts = [judge(self.score(item), self.simulation.random) for item in call.items]
         message = m.Verdicts(call.step, verdicts, m.Timing(0.01, 0.0))
-        self.simulation.post(m.SAMPLER, self.simulation.sampler_incarnation, m.SCHEDULER, message)
+        if self.simulation.has_sampler:
+            self.simulation.post(m.SAMPLER, self.simulation.sampler_incarnation, m.SCHEDULER, message)
 
     def score(self, item):
         tokens, blocks = self.update(item.update), self.blocks[item.update.key]
@@ -114,22 +115,37 @@ class FakeProposer(Worker):
 
 
 class Simulation:
-    def __init__(self, seed=0, num_scorers=1, num_blocks=12, accuracy=0.7, model=next_token, model_card=None, **spec):
+    def __init__(
+        self,
+        seed=0,
+        num_scorers=1,
+        num_blocks=12,
+        max_idle_blocks=0,
+        accuracy=0.7,
+        model=next_token,
+        model_card=None,
+        **spec,
+    ):
         self.random = random.Random(seed)
         self.accuracy, self.model, self.now = accuracy, model, 0.0
         self.links = collections.defaultdict(collections.deque)
         self.events = collections.defaultdict(list)
         self.workers = {}
-        self.sampler_incarnation = 0
+        self.sampler_incarnation, self.has_sampler = -1, False
         self.to_front = []
         self.ready = m.ScorerReady(
-            model_card or card(), m.Capabilities("fake", BLOCK_SIZE, True), num_blocks, {1: 0.01, 16: 0.011}
+            model_card or card(),
+            m.Capabilities("fake", BLOCK_SIZE, True),
+            num_blocks,
+            {1: 0.01, 16: 0.011},
+            max_idle_blocks,
         )
         addresses = [*(f"scorer/{index}" for index in range(num_scorers)), "proposer/0"]
-        self.spec = SchedulerSpec(addresses, **{"num_speculative_tokens": 5} | spec)
+        self.spec = SchedulerSpec([*addresses, m.SAMPLER], **{"num_speculative_tokens": 5} | spec)
         self.scheduler = Scheduler(self.spec, functools.partial(self.post, m.SCHEDULER, 0), lambda: self.now)
         for address in addresses:
             self.start(address)
+        self.replace_sampler()
         self.settle()
 
     def start(self, address, incarnation=0, ready=None):
@@ -149,10 +165,15 @@ class Simulation:
     def replace(self, address):
         self.start(address, self.kill(address) + 1)
 
+    def kill_sampler(self):
+        """Steps that are scored before the next one starts are lost too."""
+        self.has_sampler = False
+        self.tell(m.Lost(m.SAMPLER, self.sampler_incarnation, m.Failure("service", "killed")), m.FRONT)
+
     def replace_sampler(self):
-        """The steps that it held are lost, and the new one's word comes before the front's."""
+        """The steps that it held are lost, and the new one's word may come before the front's."""
         self.links.pop((m.SAMPLER, self.sampler_incarnation, m.SCHEDULER), None)
-        self.sampler_incarnation += 1
+        self.sampler_incarnation, self.has_sampler = self.sampler_incarnation + 1, True
         self.post(m.SAMPLER, self.sampler_incarnation, m.SCHEDULER, m.Started(m.ActorInfo("here", "cpu", 1)))
 
     def wait(self, seconds):

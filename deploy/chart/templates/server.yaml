@@ -47,10 +47,10 @@ spec:
             periodSeconds: 10
             failureThreshold: 2
           livenessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health/live, port: http}
             timeoutSeconds: 8
             periodSeconds: 10
-            failureThreshold: 12 # a lost role gets two minutes to be replaced without a restart
+            failureThreshold: 12 # a lost scheduler gets two minutes to be replaced without a restart
             terminationGracePeriodSeconds: 30 # a lost service has nothing to drain
           {{- include "outrider.container" (list . "cpu") | nindent 10 }}
             - {name: RAY_AUTH_MODE, value: token}

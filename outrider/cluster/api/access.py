@@ -20,7 +20,7 @@ class AccessControl:
         self._key = api_key.encode() if api_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_guarded = scope["type"] == "http" and scope["path"] != "/health"
+        is_guarded = scope["type"] == "http" and scope["path"] not in ("/health", "/health/live")
         refusal = self._refusal(Headers(scope=scope)) if is_guarded else None
         await (error_response(refusal) if refusal else self._app)(scope, receive, send)
 

@@ -52,23 +52,30 @@ def create_app(handle: Handle, api_key: str | None = None) -> FastAPI:
         check_model(handle, Body(model=name))
         return json_response(model)
 
-    # These two wait for the scheduler, so they are plain functions, which FastAPI runs on threads.
+    # These wait for the scheduler, so they are plain functions, which FastAPI runs on threads.
 
     @app.get("/health")
     def health() -> Response:
-        try:
-            status = handle.status(STATUS_TIMEOUT_SECONDS)
-        except OutriderError:  # the cause can name nodes and paths, and this route needs no key
-            raise ApiError(503, "service", "the service does not answer") from None
-        if missing := status.get("missing"):
+        if missing := _missing_roles(handle):
             raise ApiError(503, "service", f"the service has no {' or '.join(missing)}")
         return json_response({"status": "ok"})
+
+    @app.get("/health/live")
+    def liveness() -> Response:
+        return json_response({"missing": _missing_roles(handle)})
 
     @app.get("/metrics")
     def scrape() -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app
+
+
+def _missing_roles(handle: Handle) -> list[str]:
+    try:
+        return handle.status(STATUS_TIMEOUT_SECONDS)["missing"]
+    except OutriderError:  # the cause can name nodes and paths, and these routes need no key
+        raise ApiError(503, "service", "the service does not answer") from None
 
 
 def _posted(respond: Callable[[Json], Response]) -> Callable[[Request], Awaitable[Response]]:

@@ -9,6 +9,7 @@ from outrider.cluster.api.errors import ApiError, Json
 from outrider.cluster.api.exchange import Exchange
 from outrider.cluster.batch.lines import CustomId, Line, identify, request_of
 from outrider.cluster.client.handle import Handle
+from outrider.errors import ServiceError
 
 logger = logging.getLogger("outrider")
 
@@ -78,7 +79,9 @@ class Runner:
                 return await exchange.reply()
             except ApiError as error:
                 if error.code == "service":
-                    await asyncio.to_thread(self._handle.status)  # raises if the service is gone
+                    status = await asyncio.to_thread(self._handle.status)  # raises if the service is gone
+                    if status["missing"]:
+                        raise ServiceError(f"the service has no {' or '.join(status['missing'])}") from None
                     num_failures += 1
                 if error.code not in ("service", "overloaded") or num_failures == _MAX_ATTEMPTS:
                     return error

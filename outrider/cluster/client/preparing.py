@@ -71,7 +71,7 @@ class Preparer:
         grammar = None
         if params.structured_outputs:
             tail = "".join(map(self.vocabulary.text_of, tokens[-_REASONING_TAIL:]))
-            grammar = make_spec(params.structured_outputs, chat.reasoning if chat else reasoning_in(tail))
+            grammar = make_spec(params.structured_outputs, chat.reasoning if chat else reasoning_in(tail), salt)
         room = self._card.max_model_len - len(tokens)
         seed = secrets.randbits(64) if params.seed is None else params.seed
         specs = [

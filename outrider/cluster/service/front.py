@@ -41,6 +41,7 @@ class Front:
         await self._settled.wait()
         return m.encode((self._info, self._failure))
 
+    @ray.method(max_task_retries=-1)  # as in `HostActor`
     async def deliver(self, link: str, number: int, batch: list[bytes]) -> None:
         self._links.receive(link, number, batch)
 

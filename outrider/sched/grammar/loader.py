@@ -32,6 +32,7 @@ class _WireForm(msgspec.Struct, array_like=True):
     packed: bytes  # compressed EBNF
     markers: list[int]
     num_compiled_bytes: int
+    cache_salt: str | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,9 +53,9 @@ def grammar_cache(max_bytes: int) -> LRUCache:
     return LRUCache(max_bytes, getsizeof=lambda grammar: grammar.num_bytes)
 
 
-def serialize(source: str, markers: set[int], num_compiled_bytes: int) -> bytes:
+def serialize(source: str, markers: set[int], num_compiled_bytes: int, cache_salt: str | None) -> bytes:
     packed = zlib.compress(source.encode(), level=1)
-    return msgspec.msgpack.encode(_WireForm(packed, sorted(markers), num_compiled_bytes))
+    return msgspec.msgpack.encode(_WireForm(packed, sorted(markers), num_compiled_bytes, cache_salt))
 
 
 class GrammarLoader:

@@ -26,9 +26,10 @@ class GrammarSpec(msgspec.Struct, frozen=True):
     source: str  # JSON text, except for a regex or a grammar
     reasoning: Reasoning = "none"
     any_whitespace: bool = True
+    cache_salt: str | None = None  # so that no tenant can time another's grammars
 
 
-def make_spec(params: StructuredOutputsParams, reasoning: Reasoning) -> GrammarSpec:
+def make_spec(params: StructuredOutputsParams, reasoning: Reasoning, cache_salt: str | None = None) -> GrammarSpec:
     """Raises `InvalidRequestError` for faults that are quick to find. Compiling finds the others."""
     given: dict[Kind, object] = {
         "json": {"type": "object"} if params.json_object else params.json_schema,
@@ -47,7 +48,7 @@ def make_spec(params: StructuredOutputsParams, reasoning: Reasoning) -> GrammarS
         raise InvalidRequestError(f"{kind} has {len(source)} characters, over the limit of {MAX_SOURCE_LENGTH}")
     if kind in ("json", "structural_tag"):
         _check_json_source(kind, source)
-    return GrammarSpec(kind, source, reasoning, not params.disable_any_whitespace)
+    return GrammarSpec(kind, source, reasoning, not params.disable_any_whitespace, cache_salt)
 
 
 def parse_structural_tag(source: str) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class _Jobs:
         if compiled.memory_size_bytes > self._setup.grammar_bytes:
             limit = self._setup.grammar_bytes >> 20
             raise InvalidRequestError(f"the compiled {job.spec.kind} is larger than the limit of {limit} MiB")
-        return serialize(source, built.markers, compiled.memory_size_bytes)
+        return serialize(source, built.markers, compiled.memory_size_bytes, job.spec.cache_salt)
 
 
 def _fork_on_request(control: Connection, workers: set[int]) -> None:

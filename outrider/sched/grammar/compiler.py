@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from outrider.errors import InvalidReplyError, InvalidRequestError
 from outrider.sched.grammar.loader import Grammar, GrammarLoader, grammar_cache
-from outrider.sched.grammar.pool import Job, JobLostError, Setup, WorkerPool, lower_priority
+from outrider.sched.grammar.pool import Job, JobLostError, Setup, WorkerPool, low_niceness, lower_priority
 from outrider.sched.grammar.spec import GrammarSpec
 from outrider.sched.vocabulary import Vocabulary
 
@@ -29,8 +29,9 @@ class GrammarCompiler:
         self._limits = limits
         self._has_eos = bool(eos_token_ids)
         self._loader = GrammarLoader(vocabulary, eos_token_ids, cache_bytes=0, is_lazy=False)
-        self._pool = WorkerPool(Setup(vocabulary, eos_token_ids, limits.memory_bytes, limits.grammar_bytes))
-        self._compiles = ThreadPoolExecutor(limits.num_workers, "grammar-compile", initializer=lower_priority)
+        setup = Setup(vocabulary, eos_token_ids, limits.memory_bytes, limits.grammar_bytes, low_niceness())
+        self._pool = WorkerPool(setup)
+        self._compiles = ThreadPoolExecutor(limits.num_workers, "grammar-compile", lower_priority, (setup.niceness,))
         self._checks = ThreadPoolExecutor(limits.num_workers, "grammar-check")
         self._lock = threading.Lock()
         self._cache = grammar_cache(limits.cache_bytes)

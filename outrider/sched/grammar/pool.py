@@ -33,6 +33,7 @@ class Setup(msgspec.Struct):
     eos_token_ids: tuple[int, ...]
     memory_bytes: int
     grammar_bytes: int
+    niceness: int
 
 
 class Job(msgspec.Struct):
@@ -132,10 +133,15 @@ class WorkerPool:
             worker.parent.kill(worker)
 
 
-def lower_priority() -> None:
+def low_niceness() -> int:
+    """Counted from this process's own, since Ray starts its workers at 15."""
+    return os.getpriority(os.PRIO_PROCESS, os.getpid()) + _NICENESS
+
+
+def lower_priority(niceness: int) -> None:
     """Of the calling thread, on Linux."""
     with suppress(OSError):  # it is lower already
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), niceness)
 
 
 def _cpu_seconds(process: psutil.Process) -> float:

@@ -32,7 +32,7 @@ class _Jobs:
         self._compiler = GrammarLoader(setup.vocabulary, setup.eos_token_ids, is_lazy=False).compiler
 
     def serve(self, connection: Connection) -> None:
-        lower_priority()
+        lower_priority(self._setup.niceness)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(ValueError, OSError):  # a lower limit is in force already, or the system has none
             limit = psutil.Process().memory_info().vms + self._setup.memory_bytes

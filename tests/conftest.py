@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import Phase, settings
@@ -25,3 +26,22 @@ def tiny_model(tmp_path_factory):
         return save_model(tmp_path_factory.mktemp(family), family, **json.loads(options))
 
     return lambda family="llama", **options: build(family, json.dumps(options, sort_keys=True))
+
+
+@pytest.fixture(scope="module")
+def shared_compiler():
+    """A module's local engines share their grammar workers, which take seconds to start. Gives their factory."""
+    from outrider.sched.grammar.compiler import GrammarCompiler
+
+    compilers = {}
+
+    def compiler_for(vocabulary, eos_ids):
+        key = (tuple(vocabulary.pieces), eos_ids)
+        if key not in compilers:
+            compilers[key] = GrammarCompiler(vocabulary, eos_ids)
+        return mock.Mock(wraps=compilers[key], close=lambda: None)
+
+    with mock.patch("outrider.sched.constraints.GrammarCompiler", compiler_for):
+        yield compiler_for
+    for compiler in compilers.values():
+        compiler.close()

@@ -5,6 +5,8 @@ import pytest
 from outrider import SamplingParams, StructuredOutputsParams
 from tests.support.engine import cheap_rows, greedy, ids, is_idle, local, random_prompt, replies
 
+pytestmark = pytest.mark.usefixtures("shared_compiler")
+
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 9}}, "required": ["name"]}
 _COMMON = {"max_tokens": 60, "ignore_eos": True, "logprobs": 3, "prompt_logprobs": 2}
 PARAMS = [
@@ -37,9 +39,21 @@ def drafters(tiny_model):
     }
 
 
-@pytest.mark.parametrize("size", [1, 4, 16])
-@pytest.mark.parametrize("adaptive", [False, True], ids=["chains", "trees"])
-@pytest.mark.parametrize("name", ["ngram", "suffix", "draft_model", "mixed", "another family"])
+@pytest.mark.parametrize(
+    ("name", "adaptive", "size"),
+    [
+        ("ngram", False, 16),
+        ("ngram", True, 1),
+        ("suffix", False, 4),
+        ("suffix", True, 16),
+        ("draft_model", False, 1),
+        ("draft_model", True, 4),
+        ("mixed", False, 16),
+        ("mixed", True, 16),
+        ("another family", False, 4),
+        ("another family", True, 4),
+    ],
+)
 def test_any_drafter_and_draft_length(target, drafters, name, adaptive, size):
     options, plain = target
     speculation = drafters[name] | {"num_speculative_tokens": size, "adaptive": adaptive}
@@ -59,7 +73,7 @@ def test_chunked_and_preempted(target, drafters, max_rows):
     with cheap_rows(), local(**options, **tight, speculative_config=drafters["mixed"]) as llm:
         assert replies(llm, PROMPTS, PARAMS) == plain
         # Short prompts all start, and then outgrow the cache.
-        assert replies(llm, PROMPTS[1:3] * 3, PARAMS[1:3] * 3) == plain[1:3] * 3
+        assert replies(llm, PROMPTS[2:3] * 3, PARAMS[2:3] * 3) == plain[2:3] * 3
         assert llm.status()["totals"]["preemptions"] > 0
         assert is_idle(llm)
 

@@ -1,5 +1,6 @@
 """Grammars under speculation."""
 
+import functools
 import json
 import logging
 import re
@@ -17,6 +18,8 @@ from outrider.sched.grammar.compiler import GrammarCompiler, Limits
 from outrider.sched.grammar.spec import make_spec
 from tests.support.engine import cheap_rows, follow, greedy, is_idle, local, random_prompt, reply, scripted
 from tests.support.tiny import EOS, IM_START, load_stock, make_tokenizer, stock_greedy
+
+pytestmark = pytest.mark.usefixtures("shared_compiler")
 
 PROMPT = random_prompt(10)
 TOKENIZER = make_tokenizer()
@@ -63,13 +66,12 @@ def plain(tiny_model):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_reply_is_valid_and_equals_stock_with_xgrammars_processor(tiny_model, plain, kind):
+def test_a_reply_is_valid_and_equals_stock_with_xgrammars_processor(tiny_model, plain, shared_compiler, kind):
     constraint, is_valid = KINDS[kind]
     sample = reply(plain, PROMPT, constrained(constraint))
     assert sample.finish_reason == "stop" and is_valid(sample.text)
-    compiler = GrammarCompiler(plain.preparer.vocabulary, (EOS,))
+    compiler = shared_compiler(plain.preparer.vocabulary, (EOS,))
     grammar = compiler.compile(make_spec(StructuredOutputsParams(**constraint), "none")).result()
-    compiler.close()
     assert isinstance(grammar.compiled, xgrammar.CompiledGrammar)
     expected = stock_greedy(
         load_stock(tiny_model()),
@@ -214,8 +216,8 @@ def test_a_grammar_that_gets_ever_slower_is_failed_and_keeps_its_text(tiny_model
 
 def test_a_compile_past_its_deadline_fails_alone(tiny_model, plain):
     large = {"type": "object", "properties": {f"key{index}": {"type": "string"} for index in range(3000)}}
-    hasty = mock.patch.object(GrammarCompiler.__init__, "__defaults__", (Limits(compile_seconds=0.05),))
-    with hasty, local(tiny_model()) as llm:
+    hasty = functools.partial(GrammarCompiler, limits=Limits(compile_seconds=0.05))
+    with mock.patch("outrider.sched.constraints.GrammarCompiler", hasty), local(tiny_model()) as llm:
         failed, other = llm.generate([PROMPT] * 2, [constrained({"json": large}), greedy()], use_tqdm=False)
         assert is_idle(llm)
     assert failed.outputs[0].error.kind == "invalid_request" and "compiling" in failed.outputs[0].error.message

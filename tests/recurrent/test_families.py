@@ -7,6 +7,8 @@ from outrider import StructuredOutputsParams
 from tests.support.replies import ask, bits, local, losing_the_scheduler, random_tokens
 from tests.support.tiny import RECURRENT_FAMILIES, load_stock, stock_greedy, stock_logits
 
+pytestmark = pytest.mark.usefixtures("shared_compiler")
+
 PROMPTS = [random_tokens(length, seed=length) for length in (1, 5, 60)]
 SAMPLED = {"temperature": 0.8, "seed": 3, "max_tokens": 70}
 

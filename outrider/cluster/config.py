@@ -20,7 +20,7 @@ from outrider.errors import ConfigError, describe_invalid
 ModelName = Annotated[
     str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name), Field(min_length=1)
 ]
-Device = Literal["auto", "cpu"]
+Device = Literal["auto", "cpu", "cuda", "hpu", "qaic"]
 
 _ADAPTIVE_BOUND, _FIXED_BOUND = 31, 5
 

@@ -111,7 +111,7 @@ class ModelRunner:
         stepwise = [self.forward([_trial_span([token], slot, [0])]).copy() for slot, token in enumerate(texts[1])]
         if not np.isfinite(packed).all():
             return "its logits are not finite"
-        if not np.array_equal(packed[length:], np.concatenate(stepwise)):
+        if self.capabilities.is_invariant and not np.array_equal(packed[length:], np.concatenate(stepwise)):
             return "a request's logits depend on the rest of its batch"
         expected = np.concatenate([stock.reference(text) for text in texts])
         distance = np.median((packed - expected).std(axis=1) / expected.std(axis=1))

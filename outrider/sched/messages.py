@@ -126,6 +126,7 @@ class Capabilities(_Part):
     numeric_class: str  # scorers of one class give the same bits
     block_size: int
     trees: bool
+    is_invariant: bool = True  # false where a vendor's compiler orders the sums
 
 
 class ActorInfo(_Part):

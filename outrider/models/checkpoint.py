@@ -64,3 +64,4 @@ class ModelSpec(msgspec.Struct, frozen=True):
     num_shards: int = 1
     hf_overrides: dict[str, Any] = {}
     chat_template: str | None = None
+    device_options: dict[str, Any] = {}  # particular to the device family, which checks them

@@ -1,0 +1,1 @@
+"""The conformance suite that every device family passes, and its benchmark."""

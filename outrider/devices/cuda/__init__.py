@@ -1,0 +1,44 @@
+"""NVIDIA and AMD GPUs."""
+
+import importlib.util
+import os
+import runpy
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from outrider.devices.family import Family
+
+
+def _is_built_for_gpus() -> bool:
+    """Reads torch's record of its build, which takes no time, unlike importing it."""
+    torch = importlib.util.find_spec("torch")
+    build = runpy.run_path(str(Path(torch.origin).with_name("version.py"))) if torch and torch.origin else {}
+    return bool(build.get("cuda") or build.get("hip"))
+
+
+def _has_driver() -> bool:
+    return any(Path("/dev", node).exists() for node in ("nvidiactl", "kfd", "dxg"))  # NVIDIA, AMD, WSL
+
+
+@cache
+def _count_cards() -> int:
+    """Torch knows which cards its build and the visibility variables admit. A child keeps it out of this process."""
+    if not (_has_driver() and _is_built_for_gpus()):
+        return 0
+    asked = subprocess.run(
+        [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"], capture_output=True
+    )
+    return 0 if asked.returncode else int(asked.stdout.split()[-1])
+
+
+def _find_obstacle() -> str | None:
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed"
+    if os.environ.get("TRITON_INTERPRET") == "1" or _count_cards():
+        return None
+    return "torch sees no GPU" if _is_built_for_gpus() else "this build of torch has neither CUDA nor ROCm"
+
+
+FAMILY = Family("GPU", _count_cards, _find_obstacle, torch_device="cuda", max_num_batched_tokens=2048)

@@ -1,0 +1,34 @@
+"""What placement and the conformance suite know of a device family, without importing torch or its vendor's code."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+# An error that refuses one of these has its word in it.
+Feature = Literal["int8", "recurrent", "sliding", "prompt_logprobs", "tensor_parallel_size"]
+
+_ACCEL_NODES, _ACCEL_CLASS = Path("/dev/accel"), Path("/sys/class/accel")
+
+
+@dataclass(frozen=True)
+class Family:
+    resource: str | None = None  # Ray's name for one card; None for a device that is never reserved
+    count_cards: Callable[[], int] = lambda: 0  # those that a process on this machine could use
+    find_obstacle: Callable[[], str | None] = lambda: None  # why it cannot run on this machine, if it cannot
+    is_known_to_ray: bool = True  # otherwise each node has to declare the resource
+    torch_device: str | None = None  # None if a vendor's runtime owns the card
+    max_num_batched_tokens: int = 256  # the default
+    lacks: tuple[Feature, ...] = ()
+
+
+def is_importable(package: str) -> bool:
+    return bool(sys.modules.get(package) or importlib.util.find_spec(package))
+
+
+def count_accel_nodes(driver: str) -> int:
+    """The cards of one driver among Linux's compute accelerators. A container has nodes only for its own."""
+    drivers = (_ACCEL_CLASS / node.name / "device/driver" for node in _ACCEL_NODES.glob("accel[0-9]*"))
+    return sum(link.resolve().name == driver for link in drivers)

@@ -1,7 +1,7 @@
 """The one frozen config of a service. Names follow vLLM's."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -15,12 +15,16 @@ from pydantic import (
     model_validator,
 )
 
+from outrider.devices import FAMILIES
 from outrider.errors import ConfigError, describe_invalid
 
 ModelName = Annotated[
     str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name), Field(min_length=1)
 ]
-Device = Literal["auto", "cpu", "cuda", "hpu", "qaic"]
+if TYPE_CHECKING:
+    Device = str
+else:
+    Device = Literal["auto", *sorted(FAMILIES)]
 
 _ADAPTIVE_BOUND, _FIXED_BOUND = 31, 5
 
@@ -58,9 +62,10 @@ class SpeculativeConfig(_Frozen):
 
 
 class RoleConfig(_Frozen):
-    """Where one replica of a role runs. By default it reserves nothing and may run on any node."""
+    """Where one replica of a role runs. By default it reserves only the cards that it uses."""
 
     device: Device | None = None
+    device_options: dict[str, Any] = {}
     num_cpus: float = Field(default=0, ge=0)
     resources: dict[str, PositiveFloat] = {}
     labels: dict[str, str] = {}
@@ -111,10 +116,12 @@ class Config(_Frozen):
     """The most tokens in a prompt and its reply. By default, the model's own limit."""
     max_num_seqs: PositiveInt = 256
     """The most requests that run at once on a scorer."""
-    max_num_batched_tokens: int = Field(default=256, ge=2, le=65536)
-    """The most rows in a step."""
+    max_num_batched_tokens: int | None = Field(default=None, ge=2, le=65536)
+    """The most rows in a step. By default 256 on a CPU, and more on an accelerator."""
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    """The share of a GPU's memory for the target's weights and cache."""
     kv_cache_memory_bytes: PositiveInt | None = None
-    """The most memory for the target's cache. By default, half of what is free."""
+    """The most memory for the target's cache. By default, a share of what is free."""
     enable_prefix_caching: bool = True
     """Reuse what was computed for earlier requests that began with the same tokens."""
     prefix_cache_memory_bytes: PositiveInt = 10**9
@@ -132,13 +139,13 @@ class Config(_Frozen):
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"] = "raw_logprobs"
     """Whether logprobs come before or after penalties, masks, temperature and truncation."""
     device: Device = "auto"
-    """The device family."""
-    placement: Literal["split", "fused", "local"] = "split"
-    """An actor for each role, one actor for all, or this process and no Ray."""
+    """The device family. By default an accelerator, if the cluster or this machine has one."""
+    placement: Literal["auto", "split", "fused", "local"] = "auto"
+    """An actor for each role, one for all, or this process and no Ray. By default split, or fused to share a card."""
     scorer: ScorerConfig = ScorerConfig()
-    """The scorers' device, num_cpus, resources, labels, replicas and max_replicas."""
+    """The scorers' device, device_options, num_cpus, resources, labels, replicas and max_replicas."""
     proposer: ProposerConfig = ProposerConfig()
-    """The proposers' device, num_cpus, resources, labels and replicas."""
+    """The proposers' device, device_options, num_cpus, resources, labels and replicas."""
     scheduler: RoleConfig = RoleConfig()
     """The scheduler's num_cpus, resources and labels."""
     sampler: RoleConfig = RoleConfig()
@@ -164,9 +171,15 @@ class Config(_Frozen):
     def _is_consistent(self) -> Self:
         if self.placement == "local" and (self.name or self.address):
             raise ValueError("the local placement uses no Ray, so it takes no name or address")
-        if self.placement != "split" and max(self.scorer.most_replicas, self.proposer.replicas) > 1:
+        if self.placement in ("fused", "local") and self.has_replicas:
             raise ValueError("replicas need the split placement")
+        if self.scheduler.device_options or self.sampler.device_options:
+            raise ValueError("only the scorer and the proposer take device_options")
         return self
+
+    @property
+    def has_replicas(self) -> bool:
+        return max(self.scorer.most_replicas, self.proposer.replicas) > 1
 
     @classmethod
     def of(cls, **options: Any) -> Self:

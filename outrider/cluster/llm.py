@@ -15,13 +15,13 @@ class LLM(Handle):
 
     def __init__(self, model: str | Path | Config, **options: Any) -> None:
         given = model.model_dump(exclude_unset=True) if isinstance(model, Config) else {"model": model}
-        plan = make_plan(Config.of(**given | options))
-        if plan.config.placement == "local":
-            super().__init__(functools.partial(LocalConnection, plan))
+        config = Config.of(**given | options)
+        if config.placement == "local":
+            super().__init__(functools.partial(LocalConnection, make_plan(config)))
         else:
             from outrider.cluster.service import remote
 
-            super().__init__(functools.partial(remote.launch, plan))
+            super().__init__(functools.partial(remote.launch, config))
 
 
 def connect(name: str, address: str | None = "auto") -> Handle:

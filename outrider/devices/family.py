@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 # An error that refuses one of these has its word in it.
 Feature = Literal["int8", "recurrent", "sliding", "prompt_logprobs", "tensor_parallel_size"]
 
-_ACCEL_NODES, _ACCEL_CLASS = Path("/dev/accel"), Path("/sys/class/accel")
+_ACCEL_NODES, _PCI_DRIVERS = Path("/dev/accel"), Path("/sys/bus/pci/drivers")
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Family:
     count_cards: Callable[[], int] = lambda: 0  # those that a process on this machine could use
     find_obstacle: Callable[[], str | None] = lambda: None  # why it cannot run on this machine, if it cannot
     is_known_to_ray: bool = True  # otherwise each node has to declare the resource
+    has_divisible_cards: bool = False
+    cards_for: Callable[[list[dict[str, Any]]], int] = lambda _: 1  # models in one process, by their device_options
+    ray_environment: Callable[[], dict[str, str]] = dict  # for a Ray that we start
+    sizes_cache_by_share: bool = False  # its backend takes the device option gpu_memory_utilization
     torch_device: str | None = None  # None if a vendor's runtime owns the card
     max_num_batched_tokens: int = 256  # the default
     lacks: tuple[Feature, ...] = ()
@@ -29,6 +33,6 @@ def is_importable(package: str) -> bool:
 
 
 def count_accel_nodes(driver: str) -> int:
-    """The cards of one driver among Linux's compute accelerators. A container has nodes only for its own."""
-    drivers = (_ACCEL_CLASS / node.name / "device/driver" for node in _ACCEL_NODES.glob("accel[0-9]*"))
-    return sum(link.resolve().name == driver for link in drivers)
+    """The cards of one Linux accelerator driver. A container sees all on the bus, but has nodes only for its own."""
+    on_bus, nodes = (_PCI_DRIVERS / driver).glob("*:*:*"), _ACCEL_NODES.glob("accel[0-9]*")
+    return min(len(list(on_bus)), len(list(nodes)))

@@ -21,8 +21,7 @@ from outrider.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 from outrider.sampling_params import SamplingParams
 from outrider.sched.messages import Capabilities
 
-CONTEXT = 320
-CACHE_BYTES = 8 << 20
+_CONTEXT = 320
 # In logits, whose spread is about 1.3 in the tiny models. A missed mask or position costs several times the second.
 _FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE = 2e-3, 0.3
 
@@ -81,7 +80,7 @@ class Subject(contextlib.AbstractContextManager["Subject"]):
         return self._models[family, noise]
 
     def config(self, family: str = "llama", **options: Any) -> Config:
-        small = {"max_model_len": CONTEXT, "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_threads": 1}
+        small = {"max_model_len": _CONTEXT, "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_threads": 1}
         plain = {"speculative_config": {"method": "none"}, "enable_prefix_caching": False, "placement": "local"}
         return Config.of(model=self.model(family), **small | plain | {"device": self.device} | self._options | options)
 
@@ -97,10 +96,6 @@ class Subject(contextlib.AbstractContextManager["Subject"]):
     def capabilities(self) -> Capabilities:
         with contextlib.closing(load_runner(make_plan(self.config()).target)) as runner:
             return runner.capabilities
-
-    @property
-    def is_paged(self) -> bool:
-        return self.capabilities.block_size < CONTEXT
 
     def is_refused(self, feature: Feature, attempt: Callable[[], object]) -> bool:
         """Whether the family lacks the feature. If so, the attempt must end in an error that names it."""

@@ -11,7 +11,6 @@ import torch
 from outrider.cluster.check import tiny
 from outrider.cluster.check.scripted import cheap_rows, drafting_from
 from outrider.cluster.check.subject import (
-    CACHE_BYTES,
     NotApplicableError,
     Subject,
     ask,
@@ -25,6 +24,7 @@ from outrider.cluster.llm import LLM
 from outrider.devices import HOST
 from outrider.sampling_params import StructuredOutputsParams
 
+_PROBE_BYTES = 8 << 20
 _PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": 0.4}
 _TRUNCATED = {"temperature": 0.9, "seed": 1, "top_k": 12, "top_p": 0.9, "min_p": 0.02}
 _GREEDY = case(11)
@@ -90,16 +90,18 @@ def chunking(subject: Subject) -> None:
 
 def long_prompt(subject: Subject) -> None:
     """It takes several passes and, where the cache is paged, several blocks."""
-    expect_stock(subject.plain, case(8 + (subject.capabilities.block_size if subject.is_paged else 64), max_tokens=3))
+    expect_stock(
+        subject.plain, case(8 + (subject.capabilities.block_size if subject.capabilities.paged else 64), max_tokens=3)
+    )
 
 
 def preemption(subject: Subject) -> None:
     """Two requests start in one block each, and there is a further block for only one of them."""
-    if not subject.is_paged:
+    if not subject.capabilities.paged:
         raise NotApplicableError("a request keeps its cache slot to its end")
     block = subject.capabilities.block_size
-    with subject.engine(kv_cache_memory_bytes=CACHE_BYTES, max_num_seqs=1, enable_prefix_caching=True) as llm:
-        block_bytes = CACHE_BYTES // llm.status()["cache"]["blocks"]
+    with subject.engine(kv_cache_memory_bytes=_PROBE_BYTES, max_num_seqs=1, enable_prefix_caching=True) as llm:
+        block_bytes = _PROBE_BYTES // llm.status()["cache"]["blocks"]
     tight = {"kv_cache_memory_bytes": 3 * block_bytes, "max_model_len": 2 * block, "max_num_batched_tokens": 2 * block}
     with subject.engine(**tight) as llm:
         subject.expect_plain(llm, [case(block - 3, max_tokens=8), case(block - 2, max_tokens=8, **_TRUNCATED)])
@@ -107,12 +109,12 @@ def preemption(subject: Subject) -> None:
 
 
 def prefix_hits(subject: Subject) -> None:
-    block = subject.capabilities.block_size if subject.is_paged else 16
+    block = subject.capabilities.block_size if subject.capabilities.paged else 16
     first = case(block + 2, max_tokens=2)
-    with subject.engine(enable_prefix_caching=True, kv_cache_memory_bytes=CACHE_BYTES) as llm:
+    with subject.engine(enable_prefix_caching=True, prefix_cache_memory_bytes=_PROBE_BYTES) as llm:
         ask(llm, [first])
         (output,) = subject.expect_plain(llm, [case([*first[0][:-1], 9, 8], max_tokens=3)])
-    expect(output.num_cached_tokens >= block or not subject.is_paged, "the shared prefix was computed again")
+    expect(output.num_cached_tokens >= block or not subject.capabilities.paged, "the shared prefix was computed again")
 
 
 def lookup(subject: Subject, method: str) -> None:

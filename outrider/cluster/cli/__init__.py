@@ -7,13 +7,14 @@ from pydantic import ValidationError
 
 from outrider.cluster.cli.batch import batch
 from outrider.cluster.cli.bench import bench
+from outrider.cluster.cli.check import check
 from outrider.cluster.cli.generate import generate
 from outrider.cluster.cli.manage import status, stop
 from outrider.cluster.cli.serve import serve
 from outrider.errors import OutriderError, describe_invalid
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, serve, batch, bench, status, stop):
+for command in (generate, serve, batch, bench, check, status, stop):
     app.command()(command)
 
 

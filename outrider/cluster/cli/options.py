@@ -19,7 +19,7 @@ from outrider.errors import ConfigError
 Command = Callable[..., None]
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -39,7 +39,7 @@ def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     value_type: Any = list[str] if list in origins else bool if bool in origins else str
     settings: dict[str, Any] = {"metavar": "|".join(choices) or ("TEXT" if str in origins or list in origins else "N")}
     if dict in origins or any(inspect.isclass(origin) and issubclass(origin, BaseModel) for origin in origins):
-        settings = {"parser": _json_object, "metavar": "JSON"}
+        settings = {"parser": json_object, "metavar": "JSON"}
     option = typer.Option(help=field.description, rich_help_panel=panel, **{} if value_type is bool else settings)
     return _keyword(name, Annotated[value_type | None, option])
 

@@ -10,6 +10,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from outrider.cluster.config import RoleConfig
+from outrider.cluster.service.hardware import Node
 from outrider.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -46,12 +47,16 @@ async def reserved(address: str, role: RoleConfig, timeout: float) -> AsyncItera
         ray.util.remove_placement_group(group)
 
 
+def live_nodes() -> list[Node]:
+    return [Node(node["Resources"], node["Labels"]) for node in ray.nodes() if node["Alive"]]
+
+
 def _shortage(role: RoleConfig) -> str:
-    nodes = [node for node in ray.nodes() if node["Alive"] and role.labels.items() <= node["Labels"].items()]
+    nodes = [node for node in live_nodes() if role.labels.items() <= node.labels.items()]
     if not nodes:
         return f"no node has the labels {role.labels}"
     node = f"node with the labels {role.labels}" if role.labels else "node"
     for name, amount in role.bundle.items():
-        if (most := max(each["Resources"].get(name, 0) for each in nodes)) < amount:
+        if (most := max(each.resources.get(name, 0) for each in nodes)) < amount:
             return f"it needs {amount:g} {name}, and no {node} has more than {most:g}"
     return f"no {node} has {' and '.join(f'{amount:g} {name}' for name, amount in role.bundle.items())} free"

@@ -9,6 +9,8 @@ from outrider.actors.host import RoleSpec
 from outrider.actors.specs import ScorerSpec
 from outrider.cluster.config import Config, RoleConfig
 from outrider.cluster.service.connection import ServiceInfo
+from outrider.cluster.service.hardware import Cluster, settle
+from outrider.devices import FAMILIES, HOST
 from outrider.drafters.methods import DrafterSpec
 from outrider.errors import ConfigError
 from outrider.models.checkpoint import Checkpoint, ModelSpec
@@ -17,7 +19,8 @@ from outrider.sched.lane import SchedulerSpec
 
 
 class Plan(msgspec.Struct, frozen=True):
-    config: Config
+    asked: Config
+    config: Config  # the same, with nothing left on auto
     roles: list[RoleSpec]
     target: ModelSpec
     extra_scorers: list[RoleSpec] = []  # started only under load
@@ -40,15 +43,18 @@ class Plan(msgspec.Struct, frozen=True):
             fingerprint=digest.hexdigest()[:16],
             max_draft_size=speculation.max_draft_size,
             accepts_by_ratio=speculation.acceptance == "ratio",
-            config=config.model_dump(mode="json", exclude={"address"}),
+            config=self.asked.model_dump(mode="json", exclude={"address"}),
         )
 
 
-def make_plan(config: Config) -> Plan:
+def make_plan(asked: Config, cluster: Cluster = None) -> Plan:
+    config = settle(asked, cluster)
     speculation = config.speculative_config
+    assert config.max_num_batched_tokens
     target = ModelSpec(
         Checkpoint.resolve(config.model, config.revision),
-        device=_device(config, config.scorer),
+        device=config.scorer.device or HOST,
+        device_options=config.scorer.device_options,
         dtype=config.dtype,
         quantization=config.quantization,
         max_model_len=config.max_model_len,
@@ -67,7 +73,7 @@ def make_plan(config: Config) -> Plan:
     workers = [*scorers[: config.scorer.replicas], RoleSpec(m.SAMPLER, None)]
     extra_scorers = scorers[config.scorer.replicas :]
     if speculation.max_draft_size:
-        device = _device(config, config.proposer)
+        device = config.proposer.device or HOST
         drafter = _drafter_spec(config, device)
         workers += [RoleSpec(f"proposer/{index}", drafter, device) for index in range(config.proposer.replicas)]
     scheduler = SchedulerSpec(
@@ -81,12 +87,7 @@ def make_plan(config: Config) -> Plan:
         scale_up_delay=config.scale_up_delay if extra_scorers else None,
         scale_down_delay=config.scale_down_delay,
     )
-    return Plan(config, [RoleSpec(m.SCHEDULER, scheduler), *workers], target, extra_scorers)
-
-
-def _device(config: Config, role: RoleConfig) -> str:
-    device = role.device or config.device
-    return "cpu" if device == "auto" else device
+    return Plan(asked, config, [RoleSpec(m.SCHEDULER, scheduler), *workers], target, extra_scorers)
 
 
 def _num_threads(config: Config, role: RoleConfig) -> int | None:
@@ -97,8 +98,9 @@ def _overlaps(config: Config) -> bool:
     """Halving a batch costs a second pass, which only a drafting model on its own hardware wins back."""
     if config.overlap is not None:
         return config.overlap
-    are_apart = config.placement == "split" and config.scorer.bundle and config.proposer.bundle
-    return bool(are_apart and config.speculative_config.model)
+    scorer, proposer = config.scorer, config.proposer
+    are_apart = (scorer.bundle and proposer.bundle) or scorer.device != proposer.device
+    return bool(config.placement == "split" and are_apart and config.speculative_config.model)
 
 
 def _drafter_spec(config: Config, device: str) -> DrafterSpec:
@@ -107,7 +109,8 @@ def _drafter_spec(config: Config, device: str) -> DrafterSpec:
         model = ModelSpec(
             Checkpoint.resolve(speculation.model, speculation.revision),
             device=device,
-            quantization="int8",  # a drafter cannot change a reply
+            device_options=config.proposer.device_options,
+            quantization=None if "int8" in FAMILIES[device].lacks else "int8",  # a drafter cannot change a reply
             max_model_len=config.max_model_len,
             max_num_seqs=config.max_num_seqs,
             prefix_cache_bytes=_prefix_cache_bytes(config),

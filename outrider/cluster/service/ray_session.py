@@ -15,6 +15,7 @@ from huggingface_hub import constants as hub
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
 
+from outrider.devices import FAMILIES
 from outrider.errors import ConfigError
 
 _OBJECT_STORE_BYTES = 512 << 20
@@ -33,6 +34,12 @@ class _Session:
     @property
     def is_private(self) -> bool:
         return self._private_home is not None
+
+    def will_join(self, address: str | None) -> bool:
+        """Whether `acquire` leads to a Ray that is not our private one."""
+        if ray.is_initialized():
+            return not self.is_private
+        return (address or os.environ.get("RAY_ADDRESS") or "local") != "local"
 
     def acquire(self, address: str | None) -> None:
         with self._lock:
@@ -74,11 +81,16 @@ class _Session:
     def _start_private(self) -> None:
         self._private_home = tempfile.TemporaryDirectory(prefix="outrider", ignore_cleanup_errors=True)
         home = Path(self._private_home.name)
-        environment = private_environment(home)
+        environment, cards = private_environment(home), {}
+        for family in FAMILIES.values():
+            environment |= family.ray_environment()
+            if not family.is_known_to_ray and (count := family.count_cards()):
+                cards[family.resource] = count
         # Ray reads this switch when it is imported, and otherwise replaces 127.0.0.1 by an outside address.
         with mock.patch.dict(os.environ, environment), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
             ray.init(
                 "local",
+                resources=cards,
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
                 logging_level=logging.WARNING,

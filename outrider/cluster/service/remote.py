@@ -16,10 +16,12 @@ import msgspec
 import ray
 
 from outrider.actors.links import Links, this_node
+from outrider.cluster.config import Config
 from outrider.cluster.service.connection import Connect, Listener, ServiceInfo
 from outrider.cluster.service.front import Front
 from outrider.cluster.service.mailboxes import LEASE_SECONDS
-from outrider.cluster.service.plan import Plan
+from outrider.cluster.service.placement import live_nodes
+from outrider.cluster.service.plan import make_plan
 from outrider.cluster.service.ray_session import session
 from outrider.errors import ConfigError, Failure, ServiceError
 from outrider.sched import messages as m
@@ -31,10 +33,12 @@ _decode_fetched = msgspec.msgpack.Decoder(tuple[list[m.Event], Failure | None]).
 _open_connections: "weakref.WeakSet[RemoteConnection]" = weakref.WeakSet()
 
 
-def launch(plan: Plan, listener: Listener) -> "RemoteConnection":
+def launch(config: Config, listener: Listener) -> "RemoteConnection":
     """A named service outlives this process. Any other ends with its connection."""
-    config = plan.config
+    # Planning comes first where it can, so that a bad config starts no Ray.
+    plan = None if config.name or session.will_join(config.address) else make_plan(config)
     with _using_ray(config.address, needs_cluster=config.name is not None) as undo:
+        plan = plan or make_plan(config, live_nodes())
         options = {"name": config.name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
         is_new = config.name is None or _find(config.name) is None
         front = Front.options(**options if config.name else {}).remote(plan)  # type: ignore[attr-defined]

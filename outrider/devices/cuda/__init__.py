@@ -41,4 +41,22 @@ def _find_obstacle() -> str | None:
     return "torch sees no GPU" if _is_built_for_gpus() else "this build of torch has neither CUDA nor ROCm"
 
 
-FAMILY = Family("GPU", _count_cards, _find_obstacle, torch_device="cuda", max_num_batched_tokens=2048)
+def _ray_environment() -> dict[str, str]:
+    environment = {"TRITON_HOME": os.environ.get("TRITON_HOME") or str(Path.home())}  # keeps compiled kernels
+    # Ray refuses ROCm's lower variable alone. HIP numbers the cards that it admits from 0.
+    if (admitted := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None and "HIP_VISIBLE_DEVICES" not in os.environ:
+        every = ",".join(str(index) for index, card in enumerate(admitted.split(",")) if card)
+        environment["HIP_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", every)
+    return environment
+
+
+FAMILY = Family(
+    "GPU",
+    _count_cards,
+    _find_obstacle,
+    has_divisible_cards=True,
+    ray_environment=_ray_environment,
+    sizes_cache_by_share=True,
+    torch_device="cuda",
+    max_num_batched_tokens=2048,
+)

@@ -1,14 +1,29 @@
 """Qualcomm Cloud AI100. What Ray reserves is a QID, of which a card has one or four."""
 
-from outrider.devices.family import Family, count_accel_nodes, is_importable
+from typing import Any
 
+from outrider.devices.family import Family, count_accel_nodes, is_importable
+from outrider.errors import ConfigError
+
+CORES_PER_DEVICE = 16
 _DRIVER, _PACKAGE = "qaic", "QEfficient"
+
+
+def _cards_for(models: list[dict[str, Any]]) -> int:
+    """Models share devices only if they split the cores."""
+    devices = [options.get("num_devices", 1) for options in models]
+    cores = [options.get("num_cores", CORES_PER_DEVICE) for options in models]
+    if not all(type(count) is int and count > 0 for count in devices + cores):
+        raise ConfigError("num_devices and num_cores must be positive integers")
+    return max(devices) if sum(cores) <= CORES_PER_DEVICE else sum(devices)
+
 
 FAMILY = Family(
     "QAIC",
     count_cards=lambda: count_accel_nodes(_DRIVER) if is_importable(_PACKAGE) else 0,
     find_obstacle=lambda: None if is_importable(_PACKAGE) else f"Qualcomm's {_PACKAGE} is not installed",
     is_known_to_ray=False,
-    max_num_batched_tokens=1024,
-    lacks=("int8", "recurrent", "sliding", "prompt_logprobs", "tensor_parallel_size"),
+    has_divisible_cards=True,
+    cards_for=_cards_for,
+    lacks=("int8", "recurrent", "sliding", "tensor_parallel_size"),
 )

@@ -3,13 +3,15 @@
 import json
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from outrider.errors import InvalidRequestError
 from outrider.sampling_params import StructuredOutputsParams
-from outrider.sched.grammar.schema import Document, walk_json
+
+if TYPE_CHECKING:  # imported on use, so that a machine without jsonschema serves all other requests
+    from outrider.sched.grammar.schema import Document
 
 MAX_SOURCE_LENGTH = 1 << 20
 MAX_DEPTH = 64
@@ -69,8 +71,10 @@ def parse_structural_tag(source: str) -> dict[str, Any]:
     raise InvalidRequestError('structural_tag needs either "format", or "structures" and "triggers"')
 
 
-def json_parts(part: Any, place: str = "#/format") -> Iterator[tuple[dict[str, Any], Document]]:
+def json_parts(part: Any, place: str = "#/format") -> Iterator[tuple[dict[str, Any], "Document"]]:
     """Each `json_schema` format within a structural tag, with its schema."""
+    from outrider.sched.grammar.schema import Document
+
     if isinstance(part, dict) and part.get("type") in ("json_schema", "qwen_xml_parameter"):
         if part["type"] != "json_schema" or part.get("style", "json") != "json" or part.get("excludes"):
             raise InvalidRequestError(f'structural_tag at {place}: a schema needs the style "json" and no excludes')
@@ -82,6 +86,8 @@ def json_parts(part: Any, place: str = "#/format") -> Iterator[tuple[dict[str, A
 
 @lru_cache(maxsize=64)
 def _check_json_source(kind: Kind, source: str) -> None:
+    from outrider.sched.grammar.schema import Document, walk_json
+
     try:
         value = json.loads(source, parse_constant=_refuse_constant)
     except RecursionError:

@@ -1,0 +1,125 @@
+"""Settles what a config leaves to the hardware: each role's device, the cards that it reserves, and the placement."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from outrider.cluster.config import Config, RoleConfig
+from outrider.devices import FAMILIES, HOST
+from outrider.devices.family import Family
+from outrider.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+Role = TypeVar("Role", bound=RoleConfig)
+
+
+@dataclass(frozen=True)
+class Node:
+    resources: dict[str, float]
+    labels: dict[str, str]
+
+
+Cluster = Sequence[Node] | None  # None: there is only this machine
+
+
+def settle(config: Config, cluster: Cluster) -> Config:
+    """The same config with nothing left on auto."""
+    scorer = _on_device(config.scorer, "scorer", config.scorer.device or config.device, cluster)
+    family = _family_of(scorer)
+    if config.tensor_parallel_size > 1 and "tensor_parallel_size" in family.lacks:
+        raise ConfigError(f"tensor_parallel_size must be 1 on the device {scorer.device}")
+    if (share := config.gpu_memory_utilization) and family.sizes_cache_by_share:
+        options = scorer.device_options | {"gpu_memory_utilization": share}
+        scorer = scorer.model_copy(update={"device_options": options})
+    elif share:  # no error, so that a script for vLLM runs anywhere
+        logger.warning("gpu_memory_utilization has no effect on the device %s", scorer.device)
+
+    has_own_place = bool(config.proposer.labels or config.proposer.resources)
+    device = config.proposer.device or config.device
+    if not (config.speculative_config.model and config.speculative_config.max_draft_size):
+        device = HOST  # lookup needs no card
+    elif device == "auto" and not has_own_place:
+        device = scorer.device or HOST
+    proposer = _on_device(config.proposer, "proposer", device, cluster)
+
+    placement, is_one_family = config.placement, proposer.device == scorer.device
+    if placement == "auto":
+        may_fuse = family.resource and is_one_family and not has_own_place and not config.has_replicas
+        placement = "fused" if may_fuse and _share_cards(family, scorer, proposer) else "split"
+    if placement != "local":
+        beside = [proposer] if placement == "fused" and is_one_family else []
+        scorer = _with_cards(scorer, "scorer", beside, config.tensor_parallel_size, cluster)
+        proposer = _with_cards(proposer, "proposer", [], 1, cluster)
+        if placement == "fused" and not is_one_family:  # the one actor goes where the scorer says
+            cards = {name: n for name, n in proposer.resources.items() if name == _family_of(proposer).resource}
+            scorer = scorer.model_copy(update={"resources": cards | scorer.resources})
+        if cluster is None:
+            _check_enough_cards([scorer] * scorer.replicas + [proposer] * proposer.replicas * (placement == "split"))
+    max_rows = config.max_num_batched_tokens or family.max_num_batched_tokens
+    return config.model_copy(
+        update={"scorer": scorer, "proposer": proposer, "placement": placement, "max_num_batched_tokens": max_rows}
+    )
+
+
+def _find_device(role: RoleConfig, cluster: Cluster) -> str:
+    """The family whose cards the role asks for, or else the first with a card where the role may run."""
+    if cluster is None:
+        present = [name for name, family in FAMILIES.items() if family.count_cards()]
+        asked = [name for name in present if FAMILIES[name].resource in role.resources]
+    else:
+        nodes = [node for node in cluster if _suits(node, role)]
+        present = [name for name, family in FAMILIES.items() if any(family.resource in n.resources for n in nodes)]
+        asked = [name for name, family in FAMILIES.items() if family.resource in role.resources]  # nodes may come
+    return [*asked, *present, HOST][0]
+
+
+def _suits(node: Node, role: RoleConfig) -> bool:
+    has_resources = all(node.resources.get(name, 0) >= amount for name, amount in role.bundle.items())
+    return has_resources and role.labels.items() <= node.labels.items()
+
+
+def _on_device(role: Role, name: str, device: str, cluster: Cluster) -> Role:
+    if device == "auto":
+        device = _find_device(role, cluster)
+    if cluster is None and (obstacle := FAMILIES[device].find_obstacle()):
+        raise ConfigError(f"the {name} cannot run on the device {device} here: {obstacle}")
+    if role.device_options and device == HOST:
+        raise ConfigError(f"the {name} runs on the device {device}, which takes no device_options")
+    return role.model_copy(update={"device": device})
+
+
+def _family_of(role: RoleConfig) -> Family:
+    return FAMILIES[role.device or HOST]
+
+
+def _share_cards(family: Family, *roles: RoleConfig) -> bool:
+    options = [role.device_options for role in roles]
+    return family.cards_for(options) < sum(family.cards_for([each]) for each in options)
+
+
+def _with_cards(role: Role, name: str, beside: Sequence[RoleConfig], num_shards: int, cluster: Cluster) -> Role:
+    """`beside` are the roles that use the same family in the same process."""
+    family = _family_of(role)
+    if not family.resource:
+        return role
+    if amount := role.resources.get(family.resource):
+        if amount % 1 and not family.has_divisible_cards:
+            raise ConfigError(f"the {name} asks for {amount:g} {family.resource}, which is reserved only whole")
+        return role
+    if cluster is None and not family.count_cards():  # an emulation, or else its backend will say what is wrong
+        return role
+    per_shard = family.cards_for([each.device_options for each in (role, *beside)])
+    return role.model_copy(update={"resources": role.resources | {family.resource: num_shards * per_shard}})
+
+
+def _check_enough_cards(roles: list[RoleConfig]) -> None:
+    """A cluster may grow, so there a role waits for its cards. This machine will not."""
+    for family in FAMILIES.values():
+        needed = sum(role.resources.get(family.resource or "", 0) for role in roles)
+        if needed and 0 < (count := family.count_cards()) < needed:
+            raise ConfigError(
+                f"the roles need {needed:g} {family.resource}, and this machine has {count}. "
+                "Fuse the roles, split a card between them, or draft on the CPU"
+            )

@@ -55,6 +55,8 @@ class Proposer:
 
     def close(self) -> None:
         self._background.shutdown(cancel_futures=True)
+        for drafter in self._drafters:
+            drafter.close()
 
     def _pair_with(self, card: ModelCard) -> None:
         vocabulary = Vocabulary.from_tokenizer(Tokenizer.from_str(card.tokenizer_json), card.vocab_size)

@@ -71,3 +71,6 @@ class Drafter:
 
     def forget(self, stream: DraftStream) -> None:
         """The request has ended, and `stream` has all its tokens."""
+
+    def close(self) -> None:
+        """Gives back its device."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import numpy as np
 from tokenizers import Tokenizer
 
 from outrider.drafters.base import MAX_READ_PER_STEP, Drafter, DraftStream, Guess, Path
@@ -20,9 +19,7 @@ from outrider.sched.states import prefix_cache
 from outrider.sched.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from outrider.models.runner import ModelRunner
-
-_UNLIKELY = -1e4  # the logit of a token that only the target has
+    from outrider.models.base import Runner
 
 
 @dataclass
@@ -46,7 +43,7 @@ class _Cached:
 class DraftModel(Drafter):
     name = "draft_model"
 
-    def __init__(self, runner: "ModelRunner") -> None:
+    def __init__(self, runner: "Runner") -> None:
         self.costs = PassCosts(runner.measure_passes(), runner.max_rows)
         self._runner = runner
         self._pool = BlockPool(runner.num_blocks, runner.capabilities.block_size, runner.max_idle_blocks)
@@ -77,6 +74,9 @@ class DraftModel(Drafter):
     def forget(self, stream: DraftStream) -> None:
         if cached := self._cached.pop(stream.key, None):
             self._prefixes.release(cached.lease)
+
+    def close(self) -> None:
+        self._runner.close()
 
     def guess(self, places: Sequence[tuple[DraftStream, Path]]) -> list[list[Guess]]:
         guesses: dict[tuple[int, Path], list[Guess]] = {}
@@ -159,24 +159,20 @@ class DraftModel(Drafter):
 
     def _keep_accepted(self, stream: DraftStream, cached: _Cached) -> None:
         slots = self._accepted_slots(stream, cached)
-        self._runner.cache.move(self._pool.compaction(cached.blocks, cached.num_committed, slots))
+        self._runner.move(self._pool.compaction(cached.blocks, cached.num_committed, slots))
         cached.num_committed = min(cached.num_committed + len(slots), len(stream.tokens) - 1)
         cached.slot_of_path, cached.parent_slots = {}, []
 
     def _run(self, batch: list[tuple[DraftStream, list[Path], Span]]) -> dict[tuple[int, Path], list[Guess]]:
         if not batch:
             return {}
-        logits = self._runner.forward([span for _, _, span in batch])[:, : self._target_vocab_size]
+        logits = self._runner.forward([span for _, _, span in batch])
         for stream, _, span in batch:
             # The last committed token may be read again, so its block is not final.
             self._prefixes.publish(self._cached[stream.key].lease, min(span.num_slots, len(stream.tokens) - 1))
-        if missing := self._target_vocab_size - logits.shape[1]:
-            logits = np.pad(logits, ((0, 0), (0, missing)), constant_values=_UNLIKELY)
         places = [(stream, path) for stream, paths, _ in batch for path in paths]
-        return {
-            (stream.key, path): guesses_from_logits(stream, path, row)
-            for (stream, path), row in zip(places, logits, strict=True)
-        }
+        guesses = guesses_from_logits(places, logits, self._target_vocab_size)
+        return {(stream.key, path): found for (stream, path), found in zip(places, guesses, strict=True)}
 
 
 def create(spec: DrafterSpec, load_model: LoadModel) -> Drafter:

@@ -10,13 +10,13 @@ from outrider.models.checkpoint import ModelSpec
 
 if TYPE_CHECKING:
     from outrider.drafters.base import Drafter
-    from outrider.models.runner import ModelRunner
+    from outrider.models.base import Runner
 
 # The modules whose `create` makes each method's drafters.
 LOOKUP_METHODS = {"ngram": ["ngram"], "suffix": ["ngram", "suffix"]}
 MODEL_METHODS = {"draft_model": ["draft_model"]}
 
-LoadModel = Callable[[ModelSpec], "ModelRunner"]
+LoadModel = Callable[[ModelSpec], "Runner"]
 
 
 class DrafterSpec(msgspec.Struct, frozen=True):

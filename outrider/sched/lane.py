@@ -84,14 +84,19 @@ class _Scoring:
 
 class Lane:
     def __init__(self, address: str, scorer: ScorerReady, context: Context) -> None:
-        spec = context.spec
+        spec, capabilities = context.spec, scorer.capabilities
         self.address = address
         self.copies = Copies(with_grammar=False)
-        pool = BlockPool(scorer.num_blocks, scorer.capabilities.block_size, scorer.max_idle_blocks)
+        pool = BlockPool(scorer.num_blocks, capabilities.block_size, scorer.max_idle_blocks)
         prefixes = prefix_cache(pool, scorer.num_states, scorer.max_idle_states)
-        self.planner = Planner(pool, context.waiting, spec.max_num_batched_tokens, spec.max_num_seqs, prefixes)
+        self.planner = Planner(
+            pool, context.waiting, spec.max_num_batched_tokens, spec.max_num_seqs, prefixes, capabilities.paged
+        )
         self._context = context
-        self._trees = scorer.capabilities.trees and spec.adaptive
+        self._trees = capabilities.trees and spec.adaptive
+        self._max_draft_size = spec.num_speculative_tokens
+        if capabilities.max_draft_size is not None:
+            self._max_draft_size = min(self._max_draft_size, capabilities.max_draft_size)
         self._budget = DraftBudget(PassCosts(scorer.pass_seconds, spec.max_num_batched_tokens), spec.adaptive)
         self._drafting: dict[int, _Drafting] = {}
         self._scoring: dict[int, _Scoring] = {}
@@ -167,7 +172,7 @@ class Lane:
         return requests
 
     def _draft(self, requests: list[Request], proposer: ProposerLink) -> bool:
-        max_size = self._context.spec.num_speculative_tokens
+        max_size = self._max_draft_size
         decoding = [request for request in requests if request.max_draft_depth]
         num_base_rows = sum(request.num_uncomputed for request in requests)
         num_spare_rows = min(self.planner.max_rows - num_base_rows, max_size * len(decoding))

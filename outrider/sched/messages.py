@@ -127,6 +127,8 @@ class Capabilities(_Part):
     block_size: int
     trees: bool
     is_invariant: bool = True  # false where a vendor's compiler orders the sums
+    paged: bool = True  # otherwise a block is a slot that holds a whole request
+    max_draft_size: int | None = None  # the most guesses for a request that one pass verifies
 
 
 class ActorInfo(_Part):

@@ -51,7 +51,13 @@ class Planner:
     """The requests that hold cache blocks on one scorer."""
 
     def __init__(
-        self, pool: BlockPool, waiting: Queue, max_rows: int, max_running: int, prefixes: PrefixCache | None = None
+        self,
+        pool: BlockPool,
+        waiting: Queue,
+        max_rows: int,
+        max_running: int,
+        prefixes: PrefixCache | None = None,
+        paged: bool = True,
     ) -> None:
         self.pool = pool
         self.prefixes = prefixes or PrefixCache(pool)
@@ -59,6 +65,7 @@ class Planner:
         self.running: list[Request] = []  # most urgent first
         self._waiting = waiting
         self._max_running = max_running
+        self._headroom = pool.block_size if paged else 0  # in slots; a request never outgrows an unpaged block
         self._moves: list[tuple[int, int]] = []
 
     def idle(self) -> list[Request]:
@@ -76,14 +83,14 @@ class Planner:
         )
 
     def admit(self) -> bool:
-        """Starts the first waiting request, if the cache holds all its tokens and still has a block for each other."""
+        """Starts the first waiting request, if the cache holds all its tokens and still lets each other one grow."""
         request = self._waiting.peek()
         if request is None or len(self.running) >= self._max_running:
             return False
         if sum(other.num_uncomputed - 1 for other in self.running) >= self.max_rows:  # enough prompt to read
             return False
         room = self.prefixes.room(request.lease, request.max_cached_tokens)
-        if room < len(request.tokens) + len(self.running) * self.pool.block_size or self.is_reading_prefix_of(request):
+        if room < len(request.tokens) + len(self.running) * self._headroom or self.is_reading_prefix_of(request):
             return False
         request.num_computed = self.prefixes.start(request.lease, request.max_cached_tokens)
         if request.num_cached_tokens is None:

@@ -1,0 +1,43 @@
+"""What the families share whose passes a vendor's compiler builds, each for a fixed shape."""
+
+from typing import Any
+
+from outrider.errors import ConfigError
+from outrider.models.base import Runner
+from outrider.models.batch import Span
+from outrider.models.checkpoint import ModelSpec
+from outrider.sched.costs import measure_passes
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_RECURRENT_KEYS = ("state_size", "mamba_d_state")
+
+
+def find_misfit(spec: ModelSpec, config: Any, is_drafter: bool) -> str | None:
+    """What no such family can run. A drafter is only allowed to be quantized, and need not be."""
+    text = config.get_text_config()
+    others = set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS
+    if others & {"linear_attention", "conv", "hybrid"} or any(hasattr(text, key) for key in _RECURRENT_KEYS):
+        return "it has recurrent layers"
+    if others:
+        return f"it has {' and '.join(sorted(others))} layers"
+    if spec.quantization and not is_drafter:
+        return f"the device has no {spec.quantization} quantization"
+    return "the device needs tensor_parallel_size = 1" if spec.num_shards > 1 else None
+
+
+def refusal(spec: ModelSpec, config: Any, reason: object) -> ConfigError:
+    return ConfigError(f"Outrider cannot run {spec.checkpoint.source} ({config.model_type}) on {spec.device}: {reason}")
+
+
+class CompiledRunner(Runner):
+    draft_rows: int  # of a request whose draft is of a usual size
+
+    def measure_passes(self) -> dict[int, float]:
+        """Spreads the rows over requests, as steps do: one long span would take the shapes that are for prompts."""
+        width = min(self.draft_rows, self.capabilities.block_size, self.card.max_model_len)
+
+        def run(num_rows: int) -> None:
+            sizes = [min(width, num_rows - first) for first in range(0, num_rows, width)]
+            self.forward([Span([0] * size, 0, [block], range(size)) for block, size in enumerate(sizes)])
+
+        return measure_passes(run, min(self.max_rows, width * self.num_blocks))

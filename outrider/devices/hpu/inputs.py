@@ -1,0 +1,54 @@
+"""The padded arrays of one pass. All index arithmetic is done here on the host, and the card gets 32-bit results."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from outrider.devices.buckets import Piece, Shape, padded
+
+
+class PassInputs(NamedTuple):
+    tokens: np.ndarray  # [batch, rows], as are the next three
+    positions: np.ndarray
+    addresses: np.ndarray  # of the cache slots to write
+    outputs: np.ndarray  # where each row's hidden state goes
+    blocks: np.ndarray  # [batch, context / block size]
+    slot_positions: np.ndarray  # [batch, context]
+    visible: np.ndarray  # bool [batch, rows, context], before any sliding window
+
+
+def pass_inputs(shape: Shape, pieces: Sequence[Piece], block_size: int, spare_block: int, spare_row: int) -> PassInputs:
+    """Padding writes to the spare block and the spare row of hidden states, which no real row reads."""
+    size, num_blocks = (shape.batch, shape.rows), shape.context // block_size
+    inputs = PassInputs(
+        tokens=padded((piece.tokens for piece in pieces), size, 0, np.int32),
+        positions=np.zeros(size, np.int32),
+        addresses=np.full(size, spare_block * block_size, np.int32),
+        outputs=np.full(size, spare_row, np.int32),
+        blocks=padded((p.span.blocks[:num_blocks] for p in pieces), (shape.batch, num_blocks), spare_block, np.int32),
+        slot_positions=np.tile(np.arange(shape.context, dtype=np.int32), (shape.batch, 1)),
+        visible=np.zeros((*size, shape.context), np.bool_),
+    )
+    for index, piece in enumerate(pieces):
+        span, slots, count = piece.span, np.array(piece.slots), len(piece.rows)
+        trunk, slot_positions = span.num_slots - len(span.tree), inputs.slot_positions[index]
+        for slot, parent in zip(range(trunk, piece.slots.stop), span.tree, strict=False):
+            slot_positions[slot] = slot_positions[parent] + 1 if parent >= trunk else trunk
+        inputs.positions[index, :count] = slot_positions[slots]
+        inputs.addresses[index, :count] = inputs.blocks[index, slots // block_size] * block_size + slots % block_size
+        for row, place in piece.wanted():
+            inputs.outputs[index, row] = place
+        for visible, slot in zip(inputs.visible[index], piece.slots, strict=False):
+            while slot >= trunk:
+                visible[slot], slot = True, span.tree[slot - trunk]
+            visible[: slot + 1] = True
+    return inputs
+
+
+def move_inputs(moves: Sequence[tuple[int, int]], size: int, spare_address: int) -> np.ndarray:
+    """[2, size]: the sources and targets of copies made all at once, with the effect of `moves` made in order."""
+    source_of: dict[int, int] = {}
+    for source, target in moves:
+        source_of[target] = source_of.get(source, source)
+    return padded([list(source_of.values()), list(source_of)], (2, size), spare_address, np.int32)

@@ -1,0 +1,175 @@
+"""A stock transformers decoder as three fixed-shape programs. They are ordinary torch, with 32-bit indices."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from outrider.errors import ConfigError
+from outrider.models.layout import logit_scale
+from outrider.models.swapping import RotaryTable
+
+_ATTENTION = "outrider_hpu"
+
+
+class _Paging(NamedTuple):
+    """See `PassInputs`."""
+
+    positions: Tensor
+    addresses: Tensor
+    blocks: Tensor
+    slot_positions: Tensor
+    visible: Tensor
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *_mask: Any,
+    outrider_paging: _Paging | Callable[..., None],
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_options: Any,
+) -> tuple[Tensor, None]:
+    """Transformers passes [batch, heads, rows, head size] and wants [batch, rows, heads, head size].
+
+    A layer's cache hangs on its module, and is not looked up by number, so that all layers share one compiled graph.
+    """
+    if not isinstance(paging := outrider_paging, _Paging):
+        paging(module, key, value, sliding_window)
+        return query.transpose(1, 2), None
+    batch, num_heads, num_rows, head_size = query.shape
+    keys, values = _remember(module.cached_keys, key, paging), _remember(module.cached_values, value, paging)
+    grouped = query.reshape(batch, key.shape[1], -1, head_size)  # so that no key is repeated for its query heads
+    scores = (grouped @ keys.transpose(2, 3)).float() * (scaling or head_size**-0.5)
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    visible = paging.visible
+    if sliding_window:
+        visible = visible & (paging.positions.unsqueeze(2) - paging.slot_positions.unsqueeze(1) < sliding_window)
+    # A finite floor, since a row of padding sees nothing and must still not spread NaN through the spare block.
+    scores = scores.view(batch, num_heads, num_rows, -1).masked_fill(~visible.unsqueeze(1), torch.finfo().min)
+    shares = scores.softmax(-1).to(query.dtype).view(*grouped.shape[:3], -1)
+    return (shares @ values).view(query.shape).transpose(1, 2), None
+
+
+def _remember(cache: Tensor, new: Tensor, paging: _Paging) -> Tensor:
+    """Stores the new rows, and gathers each request's context as [batch, heads, context, head size]."""
+    cache.index_put_((paging.addresses.flatten(),), new.transpose(1, 2).flatten(0, 1).to(cache.dtype))
+    batch, context = paging.slot_positions.shape
+    pages = cache.view(-1, context // paging.blocks.shape[1], *cache.shape[1:])
+    return pages.index_select(0, paging.blocks.flatten()).view(batch, context, *cache.shape[1:]).transpose(1, 2)
+
+
+AttentionInterface.register(_ATTENTION, _attention)
+
+
+class _Rotations(nn.Module):
+    """Tables in place of a stock rotary module, some kinds of which branch on the positions' values."""
+
+    def __init__(self, stock: nn.Module, max_positions: int) -> None:
+        super().__init__()
+        self._compute = RotaryTable(stock, max_positions, torch.device("cpu")).table
+
+    def forward(self, hidden: Tensor, position_ids: Tensor, *args: str, **kwargs: str) -> tuple[Tensor, ...]:
+        layer_type = (*args, *kwargs.values())
+        names = ["_".join((part, *layer_type)) for part in ("cosines", "sines")]
+        if not hasattr(self, names[0]):  # in the first pass, which is on the host
+            for name, table in zip(names, self._compute(*layer_type), strict=True):
+                self.register_buffer(name, table.to(hidden.dtype))
+        return tuple(nn.functional.embedding(position_ids, getattr(self, name)) for name in names)
+
+
+class Decoder(nn.Module):
+    """Runs a padded batch, and leaves each row's last hidden state in its place in `hidden`."""
+
+    hidden: Tensor
+
+    def __init__(self, model: Any, max_positions: int) -> None:
+        super().__init__()
+        self.stock = model.get_decoder()
+        for parent in list(self.stock.modules()):
+            for name, child in parent.named_children():
+                if type(child).__name__.endswith("RotaryEmbedding"):
+                    setattr(parent, name, _Rotations(child, max_positions))
+        self.stock.config._attn_implementation = _ATTENTION
+        self._key_shapes: dict[nn.Module, tuple[int, int]] = {}
+        self._trace()
+
+    @property
+    def slot_values(self) -> int:
+        """The numbers that the cache holds for one token."""
+        return sum(2 * num_heads * head_size for num_heads, head_size in self._key_shapes.values())
+
+    def allocate(self, num_slots: int, num_outputs: int) -> list[Tensor]:
+        """Makes the caches and `hidden` beside the weights, and returns the caches."""
+        weight, caches = self.stock.get_input_embeddings().weight, []
+        self.hidden = weight.new_zeros(num_outputs, self._hidden_size)
+        for module, key_shape in self._key_shapes.items():
+            for name in ("cached_keys", "cached_values"):
+                caches.append(weight.new_zeros(num_slots, *key_shape))
+                module.register_buffer(name, caches[-1])
+        return caches
+
+    def forward(self, tokens: Tensor, positions: Tensor, addresses: Tensor, outputs: Tensor, *rest: Tensor) -> Tensor:
+        hidden = self._decode(tokens, positions, _Paging(positions, addresses, *rest)).flatten(0, 1)
+        self.hidden.index_put_((outputs.flatten(),), hidden)
+        return hidden
+
+    def _decode(self, tokens: Tensor, positions: Tensor, paging: _Paging | Callable[..., None]) -> Tensor:
+        embedded = self.stock.get_input_embeddings()(tokens)  # given the tokens, GPT-2 would search them for padding
+        outputs = self.stock(inputs_embeds=embedded, position_ids=positions, use_cache=False, outrider_paging=paging)
+        return outputs.last_hidden_state
+
+    def _trace(self) -> None:
+        """Learns the attention layers from what the model passes to them."""
+        windows = set()
+
+        def record(module: nn.Module, key: Tensor, value: Tensor, window: int | None) -> None:
+            if value.shape != key.shape or module in self._key_shapes:
+                raise ConfigError("its attention does not keep one key and one value of equal size for each token")
+            self._key_shapes[module] = key.shape[1], key.shape[3]
+            windows.add(window)
+
+        first = torch.zeros(1, 1, dtype=torch.int32)
+        self._hidden_size = self._decode(first, first, record).shape[-1]
+        if not self._key_shapes:
+            raise ConfigError("it does not use transformers' attention interface")
+        config = self.stock.config
+        may_slide = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        if may_slide and hasattr(type(config), "sliding_window") and config.sliding_window and not any(windows):
+            raise ConfigError("it does not pass its sliding window to its attention")
+
+
+class Head(nn.Module):
+    """Float32 logits for some rows of `hidden`. It is a program of its own so that its sizes do not multiply shapes."""
+
+    def __init__(self, linear: nn.Module, config: Any, hidden: Tensor) -> None:
+        super().__init__()
+        self.linear, self.hidden = linear, hidden
+        self.scale, self.softcap = logit_scale(config), getattr(config, "final_logit_softcapping", None)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        logits = self.linear(self.hidden.index_select(0, rows)).float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+
+class Mover(nn.Module):
+    """Copies cache slots, reading all of them before it writes any."""
+
+    def __init__(self, caches: list[Tensor]) -> None:
+        super().__init__()
+        self.caches = caches
+
+    def forward(self, sources: Tensor, targets: Tensor) -> Tensor:
+        for cache in self.caches:
+            moved = cache.index_select(0, sources)
+            cache.index_put_((targets,), moved)
+        return moved

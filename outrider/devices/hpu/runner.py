@@ -1,0 +1,111 @@
+"""A model on one Gaudi card, with a paged cache. Every shape that a step can take is built at the start."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from outrider.devices.buckets import Buckets, Piece, Shape, ladder
+from outrider.devices.compiled import CompiledRunner, find_misfit, refusal
+from outrider.devices.hpu.bridge import Bridge
+from outrider.devices.hpu.inputs import move_inputs, pass_inputs
+from outrider.devices.hpu.model import Decoder, Head, Mover
+from outrider.devices.hpu.options import HpuOptions
+from outrider.errors import ConfigError
+from outrider.models.batch import Span
+from outrider.models.checkpoint import ModelSpec
+from outrider.models.loading import load_model, read_card
+from outrider.sched.messages import Capabilities
+
+logger = logging.getLogger(__name__)
+
+_MOVES_PER_CALL = 32
+
+
+class HpuRunner(CompiledRunner):
+    draft_rows = 8
+
+    @torch.no_grad()
+    def __init__(self, spec: ModelSpec, config: Any, is_drafter: bool) -> None:
+        options = HpuOptions.of(spec)
+        if misfit := find_misfit(spec, config, is_drafter) or _find_experts(config):
+            raise refusal(spec, config, misfit)
+        self._bridge = bridge = Bridge()
+        self.card, self.max_rows = read_card(spec, config), spec.max_num_batched_tokens
+        self._check_weights_fit(spec, config, bridge.free_bytes())
+        model = load_model(spec, config)
+        if spec.dtype == "float32":
+            model.float()
+        dtype, mode = model.dtype, "lazy" if bridge.is_lazy else "eager"
+        numeric_class = f"hpu/{bridge.card_name}/{mode}/{str(dtype).removeprefix('torch.')}"
+        self.capabilities = Capabilities(numeric_class, options.block_size, trees=True, is_invariant=False)
+        # Beyond its context, a request has slots for the guesses of a tree.
+        max_slots = self.card.max_model_len + self.max_rows
+        self._buckets = Buckets(options.shapes(spec.max_num_seqs, self.max_rows, max_slots))
+        self._head_sizes = ladder(1, self.max_rows, 2)
+        self._spare_row = max(self.max_rows, *(shape.batch * shape.rows for shape in self._buckets.shapes))
+        expected = {
+            tuple(text): model(torch.tensor([text]), use_cache=False).logits[0].float().numpy()
+            for text in self._trial_texts()
+        }
+        try:
+            decoder = Decoder(model, self.card.max_model_len)
+        except (ConfigError, TypeError, AttributeError) as error:
+            raise refusal(spec, config, error) from error
+        linear = model.get_output_embeddings()
+        bridge.place(nn.ModuleList([decoder, linear]))
+        block_bytes = options.block_size * decoder.slot_values * dtype.itemsize
+        self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes
+        self.num_blocks = self._size_cache(spec, block_bytes, bridge.free_bytes())
+        caches = decoder.allocate((self.num_blocks + 1) * options.block_size, self._spare_row + 1)
+        self._head = bridge.prepare(Head(linear, config.get_text_config(), decoder.hidden))
+        self._decoder, self._mover = bridge.prepare(decoder), bridge.prepare(Mover(caches))
+        self._warm_up()
+        if fault := self._find_fault(lambda text: expected[tuple(text)]):
+            raise refusal(spec, config, fault)
+
+    @torch.no_grad()
+    def forward(self, spans: list[Span]) -> np.ndarray:
+        """Logits come to the host in one copy. Masks and 64-bit noise are applied there, where they work."""
+        for shape, pieces in self._buckets.passes(spans):
+            self._decode(shape, pieces)
+        if num_wanted := sum(len(span.wanted) for span in spans):
+            return self._logits(next(size for size in self._head_sizes if size >= num_wanted))[:num_wanted]
+        return np.empty((0, self.card.vocab_size), np.float32)
+
+    @torch.no_grad()
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        spare_address = self.num_blocks * self.capabilities.block_size
+        for first in range(0, len(moves), _MOVES_PER_CALL):
+            addresses = move_inputs(moves[first : first + _MOVES_PER_CALL], _MOVES_PER_CALL, spare_address)
+            self._mover(*map(self._bridge.upload, addresses))
+
+    def _decode(self, shape: Shape, pieces: list[Piece]) -> None:
+        inputs = pass_inputs(shape, pieces, self.capabilities.block_size, self.num_blocks, self._spare_row)
+        self._decoder(*map(self._bridge.upload, inputs))
+
+    def _logits(self, num_rows: int) -> np.ndarray:
+        return self._head(self._bridge.upload(np.arange(num_rows, dtype=np.int32))).cpu().numpy()
+
+    def _warm_up(self) -> None:
+        logger.info("warming up %d shapes", len(self._buckets.shapes))
+        with self._bridge.warming_up():
+            for shape in reversed(self._buckets.shapes):  # the largest first, so that too little memory shows soon
+                self._decode(shape, [])
+            self.move([(0, 0)])
+            for size in self._head_sizes:
+                self._logits(size)
+
+
+def _find_experts(config: Any) -> str | None:
+    counts = (
+        getattr(config.get_text_config(), key, 0) for key in ("num_local_experts", "num_experts", "n_routed_experts")
+    )
+    return "it is a mixture of experts, whose shapes depend on the tokens" if any(counts) else None
+
+
+def create(spec: ModelSpec, config: Any, is_drafter: bool) -> HpuRunner:
+    return HpuRunner(spec, config, is_drafter)

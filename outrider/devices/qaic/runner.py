@@ -1,0 +1,138 @@
+"""A model on AI100 devices. A request has one cache slot, and a rejected guess is just overwritten."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from outrider.devices.buckets import Buckets, Piece, Shape
+from outrider.devices.compiled import CompiledRunner, find_misfit, refusal
+from outrider.devices.qaic import sdk
+from outrider.devices.qaic.claims import claimed
+from outrider.devices.qaic.options import QaicOptions
+from outrider.errors import ConfigError
+from outrider.models.batch import Span
+from outrider.models.checkpoint import ModelSpec
+from outrider.models.loading import read_card
+from outrider.sched.messages import Capabilities
+
+_TARGET_TYPES = ("llama", "qwen2", "qwen3")  # those for which QEfficient can return several rows of logits
+_DEFAULT_CONTEXT = 4096  # each pass attends over the whole compiled length, however short the text
+_PADDING = -1
+
+
+class QaicRunner(CompiledRunner):
+    def __init__(self, spec: ModelSpec, config: Any, is_drafter: bool) -> None:
+        options = QaicOptions.of(spec)
+        self.card, self.max_rows = read_card(spec, config), spec.max_num_batched_tokens
+        if not spec.max_model_len and self.card.max_model_len > _DEFAULT_CONTEXT:
+            self.card = msgspec.structs.replace(self.card, max_model_len=_DEFAULT_CONTEXT)
+        misfit = find_misfit(spec, config, is_drafter) or _find_misfit(
+            spec, config, is_drafter, self.card.max_model_len
+        )
+        if misfit:
+            raise refusal(spec, config, misfit)
+        prompt_rows, lengths = options.prefill_seq_len, [0] if is_drafter else sorted(options.draft_lengths)
+        context = -(-self.card.max_model_len // prompt_rows) * prompt_rows
+        self.num_blocks, self.draft_rows = _count_slots(spec, config, options, context), lengths[-1] + 1
+        decoding = [Shape(self.num_blocks, length + 1, context) for length in lengths]
+        self._buckets = Buckets([Shape(1, prompt_rows, context, last_only=True), *decoding])
+        arguments = options.model_dump(include={"num_devices", "num_cores", "prefill_seq_len", "mxint8_kv_cache"}) | {
+            "ctx_len": context,
+            "full_batch_size": self.num_blocks,
+            "mxfp6_matmul": is_drafter if options.mxfp6_matmul is None else options.mxfp6_matmul,
+            "aic_enable_depth_first": True,
+        }
+        if not is_drafter:
+            arguments["num_speculative_tokens"] = lengths if len(lengths) > 1 else lengths[0]
+        precision = ("mxfp6+" if arguments["mxfp6_matmul"] else "") + "float16" + "+mxint8" * options.mxint8_kv_cache
+        numeric_class = f"qaic/{precision}/{options.num_devices}x{options.num_cores} cores"
+        self.capabilities = Capabilities(
+            numeric_class, context, trees=False, is_invariant=False, paged=False, max_draft_size=lengths[-1]
+        )
+        with contextlib.ExitStack() as held:
+            device_ids = held.enter_context(claimed(sdk.visible_devices(), options))
+            try:
+                self._program = sdk.Program(sdk.find_or_build(spec, config, not is_drafter, arguments), device_ids)
+            except ConfigError:
+                raise
+            except Exception as error:  # the export of a model that QEfficient does not know fails in many ways
+                raise refusal(spec, config, f"{type(error).__name__}: {error}") from error
+            held.callback(self._program.close)
+            if fault := self._try_shapes():
+                raise refusal(spec, config, fault)
+            self._held = held.pop_all()
+
+    def forward(self, spans: list[Span]) -> np.ndarray:
+        """A prompt whose logprobs are wanted takes the decoding shapes, the only ones with logits for each row."""
+        logits = np.empty((sum(len(span.wanted) for span in spans), self.card.vocab_size), np.float32)
+        for shape, pieces in self._buckets.passes(spans):
+            for piece, rows in zip(pieces, self._run(shape, pieces), strict=True):
+                for row, place in piece.wanted():
+                    logits[place] = rows[0 if shape.last_only else row]
+        return logits
+
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        assert not moves, "the accepted part of a chain is in place already"
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _run(self, shape: Shape, pieces: list[Piece]) -> list[np.ndarray]:
+        """A decoding shape has a line for each cache slot, in use or not, so that no slot is named twice."""
+        slots = [piece.span.blocks[0] for piece in pieces]
+        lines = slots if shape.batch == self.num_blocks else range(len(pieces))
+        tokens, positions = (np.full((shape.batch, shape.rows), filler, np.int64) for filler in (0, _PADDING))
+        slot_of_line = np.arange(shape.batch, dtype=np.int64)[:, None]
+        for line, slot, piece in zip(lines, slots, pieces, strict=True):
+            count = len(piece.rows)
+            tokens[line, :count], positions[line, :count], slot_of_line[line] = piece.tokens, piece.slots, slot
+        logits = self._program.run(shape, tokens, positions, slot_of_line)
+        return [logits[line] for line in lines]
+
+    def _try_shapes(self) -> str | None:
+        """Each shape must continue a text as the prompt's shape does, which tries the cache and the padding too."""
+        text = self._trial_texts()[0]
+        whole, *others = reversed(self._buckets.shapes)
+
+        def last_logits(shape: Shape, rows: range) -> np.ndarray:
+            return self._run(shape, [Piece(Span(text, 0, [0], ()), rows, {})])[0][:1]
+
+        text = text[: whole.rows]
+        expected = last_logits(whole, range(len(text)))
+        for shape in others:
+            if fault := self._compare(last_logits(shape, range(len(text) - 1, len(text))), expected, "a prompt pass"):
+                return fault
+        return None
+
+
+def _find_misfit(spec: ModelSpec, config: Any, is_drafter: bool, context: int) -> str | None:
+    text = config.get_text_config()
+    may_slide = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
+    if may_slide and (window := getattr(text, "sliding_window", None)) and window < context:
+        return f"a cache with a sliding window wraps around and cannot be rolled back. Set max_model_len to {window}"
+    if not is_drafter and config.model_type not in _TARGET_TYPES:
+        return f"QEfficient can verify drafts only for {', '.join(_TARGET_TYPES)}"
+    return None if spec.dtype in ("auto", "float16") else f"the card computes in float16, and dtype is {spec.dtype}"
+
+
+def _count_slots(spec: ModelSpec, config: Any, options: QaicOptions, context: int) -> int:
+    count = min(options.full_batch_size, spec.max_num_seqs)
+    if not spec.kv_cache_memory_bytes:
+        return count
+    text = config.get_text_config()
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    num_heads = text.num_hidden_layers * getattr(text, "num_key_value_heads", text.num_attention_heads)
+    slot_bytes = context * 2 * num_heads * head_size * (1 if options.mxint8_kv_cache else 2)
+    if spec.kv_cache_memory_bytes < slot_bytes:
+        raise ConfigError(
+            f"too little memory: a cache slot of {context} tokens needs {slot_bytes} bytes. "
+            "Lower max_model_len or raise kv_cache_memory_bytes"
+        )
+    return min(count, spec.kv_cache_memory_bytes // slot_bytes)
+
+
+def create(spec: ModelSpec, config: Any, is_drafter: bool) -> QaicRunner:
+    return QaicRunner(spec, config, is_drafter)

@@ -1,0 +1,92 @@
+"""Every call into QEfficient and Qualcomm's runtime: export, compile, the cache of programs, and a loaded program."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from outrider.devices.buckets import Shape
+from outrider.devices.qaic.claims import locked
+from outrider.errors import ConfigError
+from outrider.models.checkpoint import ModelSpec
+from outrider.models.loading import load_model
+
+logger = logging.getLogger(__name__)
+
+
+def visible_devices() -> list[int]:
+    """QEfficient does not read `QAIC_VISIBLE_DEVICES` itself."""
+    try:
+        import qaicrt
+        import QEfficient.generation.cloud_infer  # noqa: F401  # it puts the SDK's folder on the path
+    except ImportError as error:
+        raise ConfigError(f"the device qaic needs QEfficient and Qualcomm's Cloud AI SDK: {error}") from None
+    if (listed := os.environ.get("QAIC_VISIBLE_DEVICES")) is None:
+        status, device_ids = qaicrt.Util().getDeviceIds()
+        return sorted(device_ids) if status == qaicrt.QStatus.QS_SUCCESS else []
+    try:
+        return sorted({int(word) for word in listed.split(",") if word.strip()})
+    except ValueError:
+        raise ConfigError(f"QAIC_VISIBLE_DEVICES must list device numbers, and is {listed!r}") from None
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
+
+
+def find_or_build(spec: ModelSpec, config: Any, is_target: bool, arguments: dict[str, Any]) -> str:
+    """The path of the program that `compile(**arguments)` gives. One that is cached needs no weights to be read.
+
+    QEfficient's own cache knows a model by its config and name, so it would miss that a folder has new weights.
+    """
+    import QEfficient
+    from QEfficient.utils.cache import QEFF_HOME
+
+    identity = digest_of(spec.checkpoint, spec.hf_overrides, is_target, QEfficient.__version__)
+    folder = Path(QEFF_HOME) / "outrider" / identity
+    record = folder / f"program-{digest_of(arguments)}"
+    with locked(folder / "building"):  # replicas that start together compile once
+        if not (record.is_file() and (Path(record.read_text()) / "programqpc.bin").is_file()):
+            logger.warning("compiling %s for the AI100, which is done once and can take long", spec.checkpoint.source)
+            stock = load_model(msgspec.structs.replace(spec, dtype="float32"), config).float()
+            stock.config.dtype = torch.float32  # the export is traced in float32, and the compiler narrows it
+            model = QEfficient.QEFFAutoModelForCausalLM(
+                stock, continuous_batching=True, qaic_config={"speculative_model_type": "target"} if is_target else None
+            )
+            onnx_path = model.export(export_dir=str(folder / "export"))
+            record.write_text(str(model.compile(onnx_path=str(onnx_path), compile_dir=str(folder), **arguments)))
+        return record.read_text()
+
+
+class Program:
+    """A compiled program on its devices. Its cache stays there from run to run."""
+
+    def __init__(self, path: str, device_ids: list[int]) -> None:
+        from QEfficient.generation.cloud_infer import QAICInferenceSession
+
+        self._session = session = QAICInferenceSession(path, device_ids=device_ids)
+        session.skip_buffers([name for name in session.input_names if name.startswith("past_")])
+        session.skip_buffers([name for name in session.output_names if name.endswith("_RetainedState")])
+        self._is_target = "num_logits_to_keep" in session.input_names
+        self._vocab_size = session.bindings[session.binding_index_map["logits"]].dims[-1]
+        self._bound: Shape | None = None
+
+    def run(self, shape: Shape, tokens: np.ndarray, positions: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """Read-only logits [batch, rows or 1, vocabulary]. A position of -1 marks padding."""
+        num_kept = 1 if shape.last_only else shape.rows
+        if shape != self._bound:  # the runtime takes the output's shape from the buffer that was bound last
+            self._session.set_buffers({"logits": np.zeros((shape.batch, num_kept, self._vocab_size), np.float32)})
+            self._bound = shape
+        inputs = {"input_ids": tokens, "position_ids": positions, "batch_index": slots}
+        if self._is_target:
+            inputs["num_logits_to_keep"] = np.zeros((num_kept, 1), np.int64)  # only its length counts
+        return self._session.run(inputs)["logits"]
+
+    def close(self) -> None:
+        self._session.deactivate()
+        del self._session  # which unloads the program, and so frees the card's memory

@@ -1,0 +1,3 @@
+from tests.support.conformance import conformance
+
+subject, test_conformance = conformance("qaic", inapplicable=("preemption",))

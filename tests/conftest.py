@@ -8,6 +8,8 @@ from hypothesis import Phase, settings
 # A Ray that starts by itself would have none of the settings that keep it on this machine.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 os.environ.pop("RAY_ADDRESS", None)
+# Triton reads this when it is first imported, which other packages do too. Set it to 0 to test on a card.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, phases=[Phase.explicit, Phase.generate]

@@ -10,7 +10,8 @@ from outrider.actors.specs import ScorerSpec
 from outrider.errors import Failure, ServiceError, ShardLostError
 from outrider.models.batch import Span
 from outrider.models.noise import leaders
-from outrider.models.scoring import score_prompt, score_rows
+from outrider.models.reduction import Answers, Question, answer
+from outrider.models.scoring import ask_prompt, ask_rows, score_rows
 from outrider.models.stream import Stream
 from outrider.sched import messages as m
 
@@ -54,6 +55,7 @@ class Scorer:
         try:
             self._runner.move(call.moves)
             logits = self._runner.forward(spans)
+            answers = answer(logits, self._questions(call.items, spans))  # a device makes its pass meanwhile
         except ShardLostError:
             raise
         except Exception as error:
@@ -63,7 +65,7 @@ class Scorer:
         passed = time.perf_counter()
         items, first = [], 0
         for item, span in zip(call.items, spans, strict=True):
-            items.append(self._score_item(item, logits[first : first + len(span.wanted)]))
+            items.append(self._score_item(item, answers, range(first, first + len(span.wanted))))
             first += len(span.wanted)
         return m.Scores(call.step, items, m.Timing(passed - started, time.perf_counter() - passed))
 
@@ -80,16 +82,24 @@ class Scorer:
         tree = [end + parent for parent in item.draft.parents]
         return Span(stream.tokens[first:end] + item.draft.tokens, first, blocks, wanted, tree, item.state)
 
-    def _score_item(self, item: m.ScoreItem, logits: np.ndarray) -> m.ItemScores:
+    def _questions(self, items: list[m.ScoreItem], spans: list[Span]) -> list[Question]:
+        """One for each row of logits."""
+        questions: list[Question] = []
+        for item, span in zip(items, spans, strict=True):
+            stream = self._streams[item.update.key]
+            positions = _prompt_positions(item, stream)
+            questions += ask_prompt(stream, positions, len(questions), self._logprobs_mode)
+            if len(span.wanted) > len(positions):
+                questions += ask_rows(stream, item.draft, item.masks, len(questions), self._logprobs_mode)
+        return questions
+
+    def _score_item(self, item: m.ScoreItem, answers: Answers, places: range) -> m.ItemScores:
         stream = self._streams[item.update.key]
-        prompt_tokens = [stream.tokens[position] for position in _prompt_positions(item, stream)]
-        prompt_logits, logits = logits[: len(prompt_tokens)], logits[len(prompt_tokens) :]
-        prompt_logprobs = score_prompt(
-            prompt_tokens, prompt_logits, stream.sampling.prompt_logprobs or 0, self._logprobs_mode
-        )
-        masks = np.frombuffer(item.masks, np.int32).reshape(len(logits), -1) if item.masks else None
+        num_prompt_rows = len(_prompt_positions(item, stream))
+        prompt_logprobs = [each.candidates + each.likeliest for each in map(answers, places[:num_prompt_rows])]
+        places = places[num_prompt_rows:]
         try:
-            rows = score_rows(stream, item.draft, logits, masks, self._logprobs_mode) if len(logits) else {}
+            rows = score_rows(stream, item.draft, answers, places.start) if places else {}
         except ServiceError as error:
             return m.ItemScores(stream.key, failure=Failure.of(error))
         return m.ItemScores(stream.key, item.draft, rows, prompt_logprobs)

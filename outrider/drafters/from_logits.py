@@ -2,12 +2,11 @@
 
 import math
 import random
-
-import numpy as np
+from collections.abc import Sequence
 
 from outrider.drafters.base import DraftStream, Guess, Path
 from outrider.models.logits import Row
-from outrider.models.noise import leaders
+from outrider.models.reduction import Answer, Logits, Question, answer
 from outrider.sched.draft import Support
 
 _NUM_GUESSES = 4
@@ -20,14 +19,23 @@ _RATIO_CONFIDENCE = 0.7  # a constant, so that planning cannot depend on what wa
 _random = random.Random()
 
 
-def guesses_from_logits(stream: DraftStream, path: Path, logits: np.ndarray) -> list[Guess]:
-    row = Row(stream, path, stream.mask_after(path))
-    scores = row.scores(logits)
+def guesses_from_logits(
+    places: Sequence[tuple[DraftStream, Path]], logits: Logits, vocab_size: int
+) -> list[list[Guess]]:
+    """`logits` has a row for each place. `vocab_size` is the target's."""
+    questions = []
+    for index, (stream, path) in enumerate(places):
+        row, by_ratio = Row(stream, path, stream.mask_after(path)), stream.sampling.by_ratio
+        questions.append(Question(index, row, _SUPPORT_SIZE if by_ratio else _NUM_RIVALS, noisy=not by_ratio))
+    answers = answer(logits, questions, vocab_size)
+    return [_guesses(stream, answers(index)) for index, (stream, _) in enumerate(places)]
+
+
+def _guesses(stream: DraftStream, found: Answer) -> list[Guess]:
+    tokens, values = found.picks, found.pick_scores
     if stream.sampling.by_ratio:
-        tokens, values = leaders(scores, _SUPPORT_SIZE)
         probs = _softmax(values, 1.0)
         return [Guess(_random.choices(tokens, probs)[0], _RATIO_CONFIDENCE, Support(tokens, probs))]
-    tokens, values = row.leaders(scores, _NUM_RIVALS)
     confidences = _softmax(values, (stream.sampling.temperature or 1.0) / _DISAGREEMENT)
     return list(map(Guess, tokens[:_NUM_GUESSES], confidences))
 

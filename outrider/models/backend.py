@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
-import numpy as np
+import torch
 from torch import Tensor, nn
 
 from outrider.models.batch import FlatBatch
 from outrider.models.layout import DecoderLayout
 from outrider.models.recurrence import Recurrence, StateCache
+from outrider.models.reduction import DeviceLogits, Logits
 from outrider.sched.messages import Capabilities
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
-Forward = Callable[[FlatBatch], np.ndarray]  # float32 logits [wanted rows, vocabulary], valid until the next pass
+Forward = Callable[[FlatBatch], Logits]  # float32 [wanted rows, vocabulary], valid until the next pass
 
 
 @dataclass(frozen=True)
@@ -66,3 +67,18 @@ class Backend(Protocol):
         self, layout: DecoderLayout, cache: PagedCache, /, max_rows: int, states: StateCache | None = None
     ) -> Forward | None:
         """The whole pass without the framework between its operations, if the backend has one."""
+
+
+@runtime_checkable
+class ResidentBackend(Protocol):
+    """What a backend adds if activations and logits stay on its device. Any other one works on host tensors."""
+
+    device: torch.device
+    cache_share: float  # of the memory left after the weights
+
+    def keep_logits(self, logits: Tensor) -> DeviceLogits: ...
+
+
+def device_of(backend: Backend) -> torch.device:
+    """Where the backend's modules, cache and states want their inputs."""
+    return backend.device if isinstance(backend, ResidentBackend) else torch.device("cpu")

@@ -9,18 +9,19 @@ from torch import Tensor, distributed
 
 from outrider.errors import ShardLostError
 
-_PATIENCE = timedelta(minutes=5)  # for a shard that is slow to load, or frozen; a dead one is noticed at once
+PATIENCE = timedelta(minutes=5)  # for a shard that is slow to load, or frozen; a dead one is noticed at once
 
 
-def _gloo(store: Any, rank: int, size: int) -> Any:
+def _gloo(store: Any, rank: int, size: int) -> tuple[Any, torch.device]:
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1")]  # Gloo has no authentication
-    options._timeout = _PATIENCE
-    return gloo(store, rank, size, options)
+    options._timeout = PATIENCE
+    return gloo(store, rank, size, options), torch.device("cpu")
 
 
-_LIBRARIES: dict[str, Callable[[Any, int, int], Any]] = {"gloo": _gloo}
+# Each joins a shard to the others, and gives torch's group and the shard's device. A backend adds its own.
+LIBRARIES: dict[str, Callable[[Any, int, int], tuple[Any, torch.device]]] = {"gloo": _gloo}
 
 
 class ShardGroup:
@@ -29,11 +30,11 @@ class ShardGroup:
     def __init__(self, library: str, store_path: str, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self._group = _LIBRARIES[library](distributed.FileStore(store_path, size), rank, size)
+        self._group, self._device = LIBRARIES[library](distributed.FileStore(store_path, size), rank, size)
 
     def gather(self, part: Tensor) -> list[Tensor]:
         """Every shard's tensor, in rank order. All have one shape."""
-        parts = [torch.empty(part.shape, dtype=part.dtype) for _ in range(self.size)]
+        parts = [part.new_empty(part.shape) for _ in range(self.size)]
         try:
             self._group.allgather([parts], [part.contiguous()]).wait()
         except RuntimeError as error:
@@ -48,4 +49,4 @@ class ShardGroup:
         return total
 
     def least(self, value: int) -> int:
-        return min(map(int, self.gather(torch.tensor([value]))))
+        return min(map(int, self.gather(torch.tensor([value], device=self._device))))

@@ -31,6 +31,14 @@ class DecoderLayout:
     branch_scale: float = 1.0  # of all that is added to the residual
     logit_scale: float = 1.0
 
+    def rowwise_parts(self) -> list[nn.Module]:
+        """Its norms and activations."""
+        parts = [self.final_norm]
+        for layer in self.layers:
+            parts += [layer.attention_norm]
+            parts += filter(None, (layer.mlp_norm, layer.activation, layer.query_norm, layer.key_norm))
+        return parts
+
 
 def _llama(decoder: Any, head: nn.Module) -> DecoderLayout:
     layers = [

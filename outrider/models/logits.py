@@ -9,7 +9,7 @@ from outrider.models.noise import leaders
 from outrider.models.stream import Stream
 from outrider.sched.messages import Sampling
 
-_NEGLIGIBLE = 40.0  # a token this far below the best has under 1e-17 of the mass
+NEGLIGIBLE = 40.0  # a token this far below the best has under 1e-17 of the mass
 
 
 @dataclass(slots=True)
@@ -24,6 +24,19 @@ class Row:
     def output_position(self) -> int:
         return self.stream.num_output_tokens + len(self.path)
 
+    @property
+    def held_back(self) -> list[int]:
+        sampling = self.stream.sampling
+        return list(sampling.end_tokens) if self.output_position < sampling.min_tokens else []
+
+    @property
+    def is_penalized(self) -> bool:
+        sampling = self.stream.sampling
+        return bool(sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty)
+
+    def not_finite(self) -> ServiceError:
+        return ServiceError(f"the model's logits for output token {self.output_position} are not finite")
+
     def scores(self, logits: np.ndarray) -> np.ndarray:
         """Log-probabilities up to a constant, with minus infinity for a token that cannot be chosen."""
         sampling = self.stream.sampling
@@ -34,11 +47,11 @@ class Row:
         if self.mask is not None:
             legal = np.unpackbits(self.mask.view(np.uint8), count=len(scores), bitorder="little")
             scores = np.where(legal.view(np.bool_), scores, np.float32(-np.inf))
-        if self.output_position < sampling.min_tokens:
-            _hold_back(scores, list(sampling.end_tokens))
+        if held_back := self.held_back:
+            _hold_back(scores, held_back)
         best = scores.max()
         if not np.isfinite(best):
-            raise ServiceError(f"the model's logits for output token {self.output_position} are not finite")
+            raise self.not_finite()
         if sampling.temperature:
             scores /= np.float32(sampling.temperature)
             _truncate(scores, best / np.float32(sampling.temperature), sampling)
@@ -51,7 +64,7 @@ class Row:
 
     def _penalize(self, scores: np.ndarray) -> None:
         sampling = self.stream.sampling
-        if sampling.repetition_penalty == 1 and not sampling.frequency_penalty and not sampling.presence_penalty:
+        if not self.is_penalized:
             return
         said, counts = self.stream.output_counts(self.path)
         if sampling.repetition_penalty != 1:
@@ -73,7 +86,7 @@ def _truncate(scores: np.ndarray, best: np.float32, sampling: Sampling) -> None:
     has_top_k = 0 < sampling.top_k < len(scores)
     floor = best + np.float32(np.log(sampling.min_p) if sampling.min_p else -np.inf)
     if has_top_k or sampling.top_p < 1:
-        kept = np.sort(scores[scores >= max(floor, best - _NEGLIGIBLE)])
+        kept = np.sort(scores[scores >= max(floor, best - NEGLIGIBLE)])
         if has_top_k and sampling.top_k < len(kept):
             kept = kept[np.searchsorted(kept, kept[-sampling.top_k]) :]
         mass_up_to = np.cumsum(np.exp(kept - best), dtype=np.float64)

@@ -1,26 +1,41 @@
 """Reduces a request's rows of logits to the few numbers that the sampler needs."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from outrider.models.logits import Row, log_normalizer
-from outrider.models.noise import leaders
+from outrider.models.logits import Row
+from outrider.models.reduction import Answers, Question
 from outrider.models.stream import Stream
 from outrider.sched.draft import Draft
-from outrider.sched.messages import Ranked, RowScore
+from outrider.sched.messages import RowScore
 
 
-def score_rows(
-    stream: Stream, draft: Draft, logits: np.ndarray, masks: np.ndarray | None, mode: str
-) -> dict[int, RowScore]:
-    """`logits` has a row for the last committed token and one for each guess."""
+def ask_prompt(stream: Stream, positions: range, first: int, mode: str) -> Iterator[Question]:
+    """The rows of logits from `first` on predict the prompt's tokens at `positions`."""
+    num_likeliest = stream.sampling.prompt_logprobs or 0
+    for place, position in enumerate(positions, first):
+        yield Question(place, None, 0, False, [stream.tokens[position]], num_likeliest, mode)
+
+
+def ask_rows(stream: Stream, draft: Draft, masks: bytes | None, first: int, mode: str) -> Iterator[Question]:
+    """From `first` on, the logits have a row for the last committed token and one for each guess."""
+    words = np.frombuffer(masks, np.int32).reshape(1 + len(draft), -1) if masks else None
+    for index, path in enumerate(draft.paths()):
+        row = Row(stream, path, None if words is None else words[index])
+        yield Question(first + index, row, 1, True, _support(draft, index), stream.sampling.logprobs, mode)
+
+
+def score_rows(stream: Stream, draft: Draft, answers: Answers, first: int) -> dict[int, RowScore]:
+    """Reads only the rows that an accepted path can reach."""
     rows: dict[int, RowScore] = {}
     reachable = {0}
-    for index, path in enumerate(draft.paths()):
+    for index in range(1 + len(draft)):
         if index not in reachable:
             continue
-        row = Row(stream, path, None if masks is None else masks[index])
-        support = draft.supports[index].tokens if index < len(draft.supports) else []
-        rows[index], choices = _score_row(row, logits[index], support, mode)
+        picks, _, probs, candidates, likeliest = answers(first + index)
+        rows[index] = RowScore(picks[0] if picks else None, probs, candidates, likeliest)
+        choices = picks + [token for token, prob in zip(_support(draft, index), probs, strict=True) if prob > 0]
         reachable.update(
             guess + 1
             for guess, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True))
@@ -29,41 +44,5 @@ def score_rows(
     return rows
 
 
-def _score_row(row: Row, logits: np.ndarray, support: list[int], mode: str) -> tuple[RowScore, list[int]]:
-    """Also returns the tokens that the sampler may choose here."""
-    outside = scores = row.scores(logits)
-    support_probs: list[float] = []
-    if support:
-        probs = np.exp(scores - scores.max(), dtype=np.float64)
-        support_probs = (probs[support] / probs.sum()).tolist()
-        outside = scores.copy()
-        outside[support] = -np.inf
-    picks, _ = row.leaders(outside, 1)
-    choices = picks + [token for token, prob in zip(support, support_probs, strict=True) if prob > 0]
-    candidates: list[Ranked] = []
-    likeliest: list[Ranked] = []
-    if (num_likeliest := row.stream.sampling.logprobs) is not None:
-        values = scores if mode.startswith("processed") else logits
-        candidates, likeliest = _rank(values, choices, num_likeliest, mode)
-    return RowScore(picks[0] if picks else None, support_probs, candidates, likeliest), choices
-
-
-def score_prompt(tokens: list[int], logits: np.ndarray, num_likeliest: int, mode: str) -> list[list[Ranked]]:
-    """Row i of `logits` predicts `tokens[i]`. No sampling option applies to a prompt."""
-    ranked = (_rank(row, [token], num_likeliest, mode) for token, row in zip(tokens, logits, strict=True))
-    return [own + likeliest for own, likeliest in ranked]
-
-
-def _rank(values: np.ndarray, tokens: list[int], num_likeliest: int, mode: str) -> tuple[list[Ranked], list[Ranked]]:
-    offset = log_normalizer(values) if mode.endswith("logprobs") else 0
-
-    def ranked(token: int, rank: int) -> Ranked:
-        return Ranked(token, float(values[token] - offset), rank)
-
-    def rank_of(token: int) -> int:  # ties go to the lowest id
-        return 1 + int(
-            np.count_nonzero(values[:token] >= values[token]) + np.count_nonzero(values[token:] > values[token])
-        )
-
-    likeliest = leaders(values, num_likeliest)[0] if num_likeliest else []
-    return [ranked(token, rank_of(token)) for token in tokens], [ranked(t, rank) for rank, t in enumerate(likeliest, 1)]
+def _support(draft: Draft, row: int) -> list[int]:
+    return draft.supports[row].tokens if row < len(draft.supports) else []

@@ -10,11 +10,12 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from outrider.errors import ConfigError
-from outrider.models.backend import AttentionSpec, Backend, PagedCache
+from outrider.models.backend import AttentionSpec, Backend, PagedCache, ResidentBackend, device_of
 from outrider.models.batch import FlatBatch
 from outrider.models.layout import DecoderLayout, find_layout, logit_scale
 from outrider.models.mixers import Scan, Scans, swap_mixers
 from outrider.models.recurrence import StateCache
+from outrider.models.reduction import Logits
 from outrider.models.rerouting import Rerouting
 from outrider.models.swapping import swap_modules
 
@@ -39,6 +40,8 @@ class StockModel:
         self._model = model
         self._decoder = model.get_decoder()
         self._config = config = model.config.get_text_config()
+        self._device = device_of(backend)
+        self._hand_over = backend.keep_logits if isinstance(backend, ResidentBackend) else Tensor.numpy
         self._scans = Scans()
         swap_mixers(self._decoder, backend, self._scans)
         self.recurrences = self._scans.recurrences
@@ -49,7 +52,7 @@ class StockModel:
         self._head = backend.linear(head.weight, head.bias)
         model.set_output_embeddings(self._head)
         swap_modules(self._decoder, backend, max_positions)
-        self._decoder.float()  # and not a multimodal model's other parts, which never run
+        self._decoder.float().to(self._device)  # and not a multimodal model's other parts, which never run
         self._tanh = backend.activation("tanh")
         self._rerouting: Any = Rerouting(backend)
         self.attention_layers = self._trace_attention()
@@ -60,30 +63,34 @@ class StockModel:
         return find_layout(self._decoder, self._head)
 
     @torch.inference_mode()
-    def forward(self, batch: FlatBatch, cache: PagedCache, states: StateCache | None = None) -> np.ndarray:
+    def forward(self, batch: FlatBatch, cache: PagedCache, states: StateCache | None = None) -> Logits:
+        tokens, positions, wanted = (
+            torch.from_numpy(array).to(self._device) for array in (batch.tokens, batch.positions, batch.wanted)
+        )
         cache.begin(batch)
         if states:
             states.begin(batch)
         layers = iter(range(len(self.attention_layers)))
         hidden = self._decode(
-            torch.from_numpy(batch.tokens),
-            torch.from_numpy(batch.positions),
+            tokens,
+            positions,
             lambda queries, keys, values, _: cache.attend(next(layers), queries, keys, values),
             states.scan if states else None,
         )
-        logits = self._head(hidden[torch.from_numpy(batch.wanted)])
+        logits = self._head(hidden[wanted])
         if (scale := logit_scale(self._config)) != 1:
             logits *= scale
         if softcap := getattr(self._config, "final_logit_softcapping", None):
             logits = self._tanh(logits / softcap) * softcap
-        return logits.numpy()
+        return self._hand_over(logits)
 
     @torch.inference_mode()
     def reference(self, tokens: list[int]) -> np.ndarray:
         """One request through the model's own forward, masks and attention."""
         self._config._attn_implementation = "eager"
         self._scans.run = None
-        return self._model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+        outputs = self._model(input_ids=torch.tensor([tokens], device=self._device), use_cache=False)
+        return outputs.logits[0].cpu().numpy()
 
     def _decode(self, tokens: Tensor, positions: Tensor, attend: _Attend, scan: Scan | None) -> Tensor:
         self._scans.run = scan
@@ -107,12 +114,13 @@ class StockModel:
             scale = options.get("scaling") or head_size**-0.5
             window = options.get("sliding_window", self._configured_window(len(layers)))
             layers.append(AttentionSpec(num_heads, keys.shape[1], head_size, scale, window, options.get("softcap")))
-            return torch.zeros(queries.shape)
+            return queries.new_zeros(queries.shape)
 
         def skip_scan(index: int, inputs: Tensor) -> Tensor:
-            return torch.zeros(len(inputs), self.recurrences[index].num_channels)
+            return inputs.new_zeros(len(inputs), self.recurrences[index].num_channels)
 
-        self._decode(torch.zeros(2, dtype=torch.int64), torch.arange(2), record, skip_scan)
+        positions = torch.arange(2, device=self._device)
+        self._decode(torch.zeros_like(positions), positions, record, skip_scan)
         if not layers and not self.recurrences:
             raise ConfigError("it does not use transformers' attention interface")
         return layers

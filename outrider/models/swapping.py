@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from outrider.models.backend import Activation, Backend
+from outrider.models.backend import Activation, Backend, device_of
 
 _ACTIVATIONS: dict[str, Activation] = {
     "SiLU": "silu",
@@ -35,13 +35,13 @@ def _replacement(module: Any, backend: Backend, max_positions: int) -> nn.Module
     if isinstance(module, Conv1D):
         return backend.linear(module.weight.T, module.bias)
     if isinstance(module, nn.Embedding):
-        return _widen_embedding(module)
+        return _widen_embedding(module, device_of(backend))
     if class_name.endswith("Norm"):
         return _matching_norm(module, backend)
     if class_name in _ACTIVATIONS:
         return backend.activation(_ACTIVATIONS[class_name])
     if class_name.endswith("RotaryEmbedding"):
-        return RotaryTable(module, max_positions)
+        return RotaryTable(module, max_positions, device_of(backend))
     if class_name.endswith("Experts") and {name for name, _ in module.named_parameters()} == Experts.WEIGHTS:
         return Experts(module, backend)
     return None
@@ -56,7 +56,7 @@ def _matching_norm(module: Any, backend: Backend) -> nn.Module | None:
     probe = torch.linspace(-1, 3, len(weight))[None]
     for gain, centered in ((weight, False), (weight, True), (1 + weight, False), (1 + weight, True)):
         candidate = backend.norm(gain, bias, epsilon, centered)
-        if torch.allclose(candidate(probe), module(probe), rtol=1e-4, atol=1e-4):
+        if torch.allclose(candidate(probe.to(device_of(backend))).cpu(), module(probe), rtol=1e-4, atol=1e-4):
             return candidate
     return None
 
@@ -68,10 +68,10 @@ class _WideningEmbedding(nn.Embedding):
         return self.table[input].float()
 
 
-def _widen_embedding(module: Any) -> nn.Module:
+def _widen_embedding(module: Any, device: torch.device) -> nn.Module:
     """Keeps the table in its own precision, underneath whatever a subclass does around the lookup."""
     stock = type(module)
-    module.table = module.weight.detach().clone()  # a copy, so that the checkpoint's file can be unmapped
+    module.table = module.weight.detach().to(device, copy=True)  # so that the checkpoint's file can be unmapped
     module.weight = nn.Parameter(torch.empty(0), requires_grad=False)
     if hasattr(module, "scalar_embed_scale"):  # it was rounded to the checkpoint's precision
         module.embed_scale = torch.tensor(module.scalar_embed_scale)
@@ -84,15 +84,17 @@ def _widen_embedding(module: Any) -> nn.Module:
 class RotaryTable(nn.Module):
     """Angles computed once for all positions: some stock kinds depend on the longest text in the batch."""
 
-    def __init__(self, stock: nn.Module, max_positions: int) -> None:
+    def __init__(self, stock: nn.Module, max_positions: int, device: torch.device) -> None:
         super().__init__()
         self._stock = stock
         self._max_positions = max_positions
+        self._device = device
         self._tables: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
 
     def table(self, *layer_type: Any) -> tuple[Tensor, Tensor]:
         if layer_type not in self._tables:
-            cosines, sines = self._stock(torch.empty(0), torch.arange(self._max_positions)[None], *layer_type)
+            positions = torch.arange(self._max_positions, device=self._device)
+            cosines, sines = self._stock(torch.empty(0, device=self._device), positions[None], *layer_type)
             self._tables[layer_type] = cosines[0], sines[0]
         return self._tables[layer_type]
 

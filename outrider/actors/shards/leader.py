@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from outrider.actors.shards import orders
 from outrider.errors import Failure, ShardLostError
@@ -20,6 +19,7 @@ from outrider.models.backend import Backend
 from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.collectives import ShardGroup
+from outrider.models.reduction import Logits
 from outrider.models.runner import ModelRunner
 from outrider.models.sharding import read_plan
 
@@ -47,7 +47,7 @@ class LeadingRunner(ModelRunner):
                 self._tell(orders.Move(list(moves)))
                 super().move(moves)
 
-    def forward(self, spans: list[Span]) -> np.ndarray:
+    def forward(self, spans: list[Span]) -> Logits:
         if not self._is_leading:
             return super().forward(spans)
         with self._as_one():

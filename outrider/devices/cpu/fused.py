@@ -20,11 +20,7 @@ from outrider.models.layout import DecoderLayout
 
 def can_fuse(layout: DecoderLayout) -> bool:
     """Not if a stock norm or activation had no replacement."""
-    parts = [layout.final_norm]
-    for layer in layout.layers:
-        parts += [layer.attention_norm]
-        parts += filter(None, (layer.mlp_norm, layer.activation, layer.query_norm, layer.key_norm))
-    return all(isinstance(part, Rowwise) for part in parts)
+    return all(isinstance(part, Rowwise) for part in layout.rowwise_parts())
 
 
 class FusedPass:

@@ -1,0 +1,137 @@
+"""Checks the card, chooses its number formats and builds its modules."""
+
+import os
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+import psutil
+import torch
+import triton
+from torch import Tensor, distributed, nn
+
+from outrider.devices.cuda import layers
+from outrider.devices.cuda.cache import BLOCK_SIZE, CudaCache, block_bytes
+from outrider.devices.cuda.fused import FusedPass, can_fuse
+from outrider.devices.cuda.kernels.common import IS_INTERPRETED, IS_ROCM
+from outrider.devices.cuda.logits import CudaLogits
+from outrider.devices.cuda.states import CudaStates, state_bytes
+from outrider.errors import ConfigError
+from outrider.models import collectives
+from outrider.models.backend import Activation, AttentionSpec, Backend, Forward, PagedCache
+from outrider.models.checkpoint import ModelSpec
+from outrider.models.layout import DecoderLayout
+from outrider.models.recurrence import Recurrence, StateCache
+from outrider.models.reduction import DeviceLogits
+from outrider.sched.messages import Capabilities
+
+_OLDEST_NVIDIA = (8, 0)
+
+
+class _Options(msgspec.Struct, forbid_unknown_fields=True):
+    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.9
+
+
+def create(spec: ModelSpec, config: Any) -> Backend:
+    try:
+        options = msgspec.convert(spec.device_options, _Options)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"the options of the cuda device are wrong: {error}") from None
+    if not IS_INTERPRETED:
+        _check_cards(spec.num_shards)
+    dtype = config.dtype if spec.dtype == "auto" else getattr(torch, spec.dtype)
+    return CudaBackend(
+        torch.device("cpu" if IS_INTERPRETED else "cuda"),
+        dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32,
+        spec.quantization == "int8",
+        options.gpu_memory_utilization,
+        working_bytes=2 * 4 * spec.max_num_batched_tokens * config.get_text_config().vocab_size,  # logits and scores
+    )
+
+
+def _check_cards(num_shards: int) -> None:
+    if (count := torch.cuda.device_count()) < num_shards:
+        names = ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"] * IS_ROCM + ["CUDA_VISIBLE_DEVICES"]
+        limits = "".join(f", with {name}={os.environ[name]!r}" for name in names if name in os.environ)
+        raise ConfigError(f"the model needs {num_shards} GPU(s), and torch {torch.__version__} sees {count}{limits}")
+    if len(names := sorted({torch.cuda.get_device_name(rank) for rank in range(num_shards)})) > 1:
+        raise ConfigError(f"the shards of a model need cards of one kind, and these are {' and '.join(names)}")
+    if not IS_ROCM and torch.cuda.get_device_capability(0) < _OLDEST_NVIDIA:
+        raise ConfigError(f"the {names[0]} is too old: the kernels need compute capability 8.0 or later")
+
+
+def _nccl(store: Any, rank: int, size: int) -> tuple[Any, torch.device]:
+    """A shard joins before it loads anything, so from here on "cuda" means its own card."""
+    torch.cuda.set_device(rank)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL has no authentication
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # or torch polls the store, which is gone after loading
+    nccl: Any = distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = collectives.PATIENCE
+    return nccl(store, rank, size, options), torch.device("cuda", rank)
+
+
+collectives.LIBRARIES["nccl"] = _nccl
+
+
+class CudaBackend:
+    """Inputs of products and the cache are of `dtype`, and all else is float32. Off a card, Triton interprets."""
+
+    cache_share = 0.8  # the rest is for a drafter on the same card
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        int8: bool = False,
+        memory_share: float = 1.0,
+        working_bytes: int = 0,
+    ) -> None:
+        self.device = device
+        self._dtype = dtype
+        self._int8 = int8
+        self._memory_share = memory_share
+        self._working_bytes = working_bytes
+        self._is_card = device.type == "cuda"
+        self.collectives = "nccl" if self._is_card else "gloo"
+        card = torch.cuda.get_device_name(0) if self._is_card else "interpreter"
+        precision = ("int8+" if int8 else "") + str(dtype).removeprefix("torch.")
+        numeric_class = f"cuda/{card}/triton {triton.__version__}/{precision}"
+        self.capabilities = Capabilities(numeric_class, block_size=BLOCK_SIZE, trees=True)
+
+    def free_bytes(self) -> int:
+        if not self._is_card:
+            return psutil.virtual_memory().available
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return max(0, free - int((1 - self._memory_share) * total) - self._working_bytes)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        return layers.Linear.of(self.device, weight, bias, self._dtype, self._int8)
+
+    def norm(self, gain: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> nn.Module:
+        return layers.Norm(self.device, gain, bias, epsilon, centered)
+
+    def activation(self, name: Activation) -> nn.Module:
+        return layers.Activation(self.device, name)
+
+    def block_bytes(self, layers: Sequence[AttentionSpec]) -> int:
+        return block_bytes(layers, self._dtype)
+
+    def new_cache(self, layers: Sequence[AttentionSpec], num_blocks: int, max_slots: int) -> PagedCache:
+        return CudaCache(self.device, self._dtype, layers, num_blocks, max_slots)
+
+    def state_bytes(self, recurrences: Sequence[Recurrence]) -> int:
+        return sum(map(state_bytes, recurrences))
+
+    def new_states(self, recurrences: Sequence[Recurrence], num_slots: int) -> StateCache:
+        return CudaStates(self.device, recurrences, num_slots)
+
+    def fuse(
+        self, layout: DecoderLayout, paged: PagedCache, /, max_rows: int, states: StateCache | None = None
+    ) -> Forward | None:
+        assert isinstance(paged, CudaCache) and isinstance(states, CudaStates | None)
+        return FusedPass(layout, paged, max_rows, states, records=self._is_card) if can_fuse(layout) else None
+
+    def keep_logits(self, logits: Tensor) -> DeviceLogits:
+        return CudaLogits(logits)

@@ -1,0 +1,131 @@
+"""The paged key-value cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from outrider.devices.cuda.kernels import attention
+from outrider.devices.cuda.kernels.common import launch
+from outrider.devices.cuda.layers import Norm, as_rows
+from outrider.devices.cuda.tables import Table, upload
+from outrider.models.backend import AttentionSpec
+from outrider.models.batch import FlatBatch, Span
+
+BLOCK_SIZE: int = attention.BLOCK_SIZE.value
+_NUM_SPLITS: int = attention.NUM_SPLITS.value
+_LANES = 32  # queries in a tile: eight rows, if four heads share a key
+_TILE_BYTES = 1 << 14  # of keys
+_MAX_SIDE_BY_SIDE = 32  # bundles; a grid for every row would mostly start programs that have no work
+_VALUES_PER_PROGRAM = 512
+
+
+def _page_width(layers: Sequence[AttentionSpec]) -> int:
+    return 16 * triton.cdiv(max((layer.head_size for layer in layers), default=1), 16)
+
+
+def _num_pages(layers: Sequence[AttentionSpec]) -> int:
+    """Without attention, a block only names a prefix."""
+    return max(1, 2 * sum(layer.num_kv_heads for layer in layers))
+
+
+def block_bytes(layers: Sequence[AttentionSpec], dtype: torch.dtype) -> int:
+    return _num_pages(layers) * BLOCK_SIZE * _page_width(layers) * dtype.itemsize
+
+
+class CudaCache:
+    """[pages, slots, head size], with a page for the keys and one for the values of each head of each layer."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, layers: Sequence[AttentionSpec], num_blocks: int, max_slots: int
+    ) -> None:
+        self.layers = layers
+        self.table = Table(device)
+        self._max_slots = max_slots
+        shape = (_num_pages(layers), num_blocks * BLOCK_SIZE, _page_width(layers))
+        self._memory = torch.empty(shape, dtype=dtype, device=device)  # no slot is read before it is written
+        self._pages = self._memory.split([2 * layer.num_kv_heads for layer in layers]) if layers else ()
+        group = max((layer.num_heads // layer.num_kv_heads for layer in layers), default=1)
+        self._lanes = max(_LANES, triton.next_power_of_2(group))
+        self._bundle_size = self._lanes // group
+
+    def begin(self, batch: FlatBatch) -> None:
+        positions = batch.positions.tolist()
+        rows: list[int] = []
+        bundles: list[int] = []
+        lists: list[int] = []
+        lists_start, first_row = attention.HEADER.value + attention.ROW_FIELDS.value * len(positions), 0
+        for span in batch.spans:
+            num_rows, blocks, blocks_start = len(span.tokens), span.blocks, lists_start + len(lists)
+            assert span.num_slots <= min(self._max_slots, len(blocks) * BLOCK_SIZE)  # the kernels check no bounds
+            lists += blocks
+            trunk, paths = _paths(span)
+            for row, slot in enumerate(range(span.first_slot, span.num_slots), first_row):
+                address = blocks[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE
+                rows += (positions[row], address, lists_start + len(lists))
+                lists += paths.get(slot, ())
+            for row in range(first_row, first_row + num_rows, self._bundle_size):
+                own = positions[row : min(row + self._bundle_size, first_row + num_rows)]
+                bundles += (row, len(own), min(own), max(own), trunk, blocks_start)
+            first_row += num_rows
+        header = [first_row, len(bundles) // attention.BUNDLE_FIELDS.value, lists_start + len(lists)]
+        self.table.write(header + rows + lists + bundles)
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        joined = as_rows(torch.cat([queries, keys, values], dim=1).flatten(1))
+        return self.attend_parts(layer, joined[:, None], torch.float32).view(queries.shape)
+
+    def attend_parts(
+        self,
+        layer: int,
+        parts: Tensor,
+        dtype: torch.dtype,
+        norms: tuple[Norm, Norm] | None = None,
+        rotations: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """[rows, parts, queries + keys + values] -> [rows, queries]. The norms are of each query and each key."""
+        spec, pages, table = self.layers[layer], self._pages[layer], self.table.words
+        (num_rows, num_parts, _), (_, num_slots, page_width) = parts.shape, pages.shape
+        padded = max(16, triton.next_power_of_2(spec.head_size))
+        heads = max(1, _VALUES_PER_PROGRAM // padded)
+        keys = max(16, min(64, _TILE_BYTES // (padded * pages.itemsize)))
+        shape = (spec.num_heads, spec.num_kv_heads, spec.head_size, page_width)
+
+        queries = pages.new_empty((num_rows, spec.num_heads, spec.head_size))
+        gains, epsilon = ((norms[0].gain, norms[1].gain), norms[0].epsilon) if norms else ((None, None), 0.0)
+        grid = (num_rows, triton.cdiv(spec.num_heads + 2 * spec.num_kv_heads, heads))
+        arguments = (parts, *gains, *(rotations or (None, None)), table, queries, pages, num_slots, float(epsilon))
+        num_rotated = rotations[0].shape[1] if rotations else 0
+        launch(attention.remember, grid, *arguments, num_parts, num_rotated, *shape, heads, padded)
+
+        sums, weights = (parts.new_empty((num_rows, spec.num_heads, _NUM_SPLITS, width)) for width in (padded, 2))
+        num_splits = min(_NUM_SPLITS, triton.cdiv(self._max_slots, keys))  # the others would never get a tile
+        splits = (min(num_rows, _MAX_SIDE_BY_SIDE), spec.num_kv_heads, num_splits)
+        options = (float(spec.scale), spec.window or 0, spec.softcap or 0, *shape, self._lanes, keys, padded)
+        launch(attention.attend, splits, queries, pages, table, sums, weights, num_slots, *options, num_stages=2)
+
+        out = parts.new_empty((num_rows, spec.num_heads * spec.head_size), dtype=dtype)
+        grid = (num_rows, triton.cdiv(spec.num_heads, heads))
+        launch(attention.merge, grid, sums, weights, table, out, spec.num_heads, spec.head_size, heads, keys, padded)
+        return out
+
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        origins: dict[int, int] = {}  # what each target holds in the end, so that all copies can be made at once
+        for source, target in moves:
+            origins[target] = origins.get(source, source)
+        if origins:
+            targets, sources = upload(np.array([list(origins), list(origins.values())]), self._memory.device)
+            self._memory.index_copy_(1, targets, self._memory.index_select(1, sources))
+
+
+def _paths(span: Span) -> tuple[int, dict[int, list[int]]]:
+    """The length of the trunk, and for each slot past it, its ancestors past it and itself. A chain is all trunk."""
+    trunk = span.num_slots - len(span.tree)
+    if all(parent == slot - 1 for slot, parent in enumerate(span.tree, trunk)):
+        return span.num_slots, {}
+    paths: dict[int, list[int]] = {}
+    for slot, parent in enumerate(span.tree, trunk):
+        paths[slot] = [*paths.get(parent, ()), slot]
+    return trunk, paths

@@ -21,11 +21,17 @@ class Family:
     is_known_to_ray: bool = True  # otherwise each node has to declare the resource
     has_divisible_cards: bool = False
     cards_for: Callable[[list[dict[str, Any]]], int] = lambda _: 1  # models in one process, by their device_options
+    shared_options: tuple[dict[str, Any], dict[str, Any]] = ({}, {})  # defaults of a target and drafter on one card
     ray_environment: Callable[[], dict[str, str]] = dict  # for a Ray that we start
     sizes_cache_by_share: bool = False  # its backend takes the device option gpu_memory_utilization
     torch_device: str | None = None  # None if a vendor's runtime owns the card
     max_num_batched_tokens: int = 256  # the default
     lacks: tuple[Feature, ...] = ()
+
+    @property
+    def is_emulated(self) -> bool:
+        """If it runs on this machine at all, since it has no card here."""
+        return bool(self.resource) and not self.count_cards()
 
 
 def is_importable(package: str) -> bool:

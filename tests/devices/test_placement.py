@@ -71,8 +71,9 @@ def cores(count, **others):
         ({"proposer": {"resources": {"GPU": 0.25}}}, ("split", "cuda", {"GPU": 1}, "cuda", {"GPU": 0.25})),
         ({"cluster": [], "scorer": {"resources": {"HPU": 2}}}, ("fused", "hpu", {"HPU": 2}, "hpu", None)),
         ({"proposer": {"device": "hpu"}, "placement": "fused"}, ("fused", "cuda", {"GPU": 1, "HPU": 1}, "hpu", None)),
-        ({"device": "qaic"}, ("split", "qaic", {"QAIC": 1}, "qaic", {"QAIC": 1})),
-        ({"device": "qaic", "placement": "fused"}, ("fused", "qaic", {"QAIC": 2}, "qaic", None)),
+        ({"device": "qaic"}, ("fused", "qaic", {"QAIC": 1}, "qaic", None)),
+        ({"device": "qaic", "scorer": cores(16)}, ("split", "qaic", {"QAIC": 1}, "qaic", {"QAIC": 1})),
+        ({"device": "qaic", "scorer": cores(16), "placement": "fused"}, ("fused", "qaic", {"QAIC": 2}, "qaic", None)),
         (
             {"device": "qaic", "scorer": cores(11, num_devices=4), "proposer": cores(5)},
             ("fused", "qaic", {"QAIC": 4}, "qaic", None),
@@ -102,6 +103,12 @@ def test_options_reach_their_own_model(plan, caplog):
     assert plan(max_num_batched_tokens=7).target.max_num_batched_tokens == 7
     assert plan(device="hpu").roles[-1].spec.model.quantization is None
     assert not plan(device="cpu", gpu_memory_utilization=0.5).target.device_options and "no effect" in caplog.text
+
+
+@pytest.mark.parametrize(("placement", "expected"), [("auto", [11, 5]), ("local", [11, 5]), ("split", [None, None])])
+def test_models_on_one_ai100_split_its_cores(plan, placement, expected):
+    made = plan(device="qaic", placement=placement)
+    assert [model.device_options.get("num_cores") for model in (made.target, made.roles[-1].spec.model)] == expected
 
 
 def test_a_drafter_on_other_hardware_overlaps(plan):

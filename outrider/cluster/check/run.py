@@ -66,10 +66,10 @@ def _outcome(check: Callable[[Subject], None], subject: Subject) -> tuple[str, s
 
 def run_benchmark(device: str, shape: str, placements: Sequence[str], bandwidth: float | None, options: Json) -> Json:
     """A placement that fails costs only its own figures."""
-    torch_device = FAMILIES[device].torch_device
-    is_measured = not bandwidth and torch_device is not None
+    family = FAMILIES[device]
+    is_measured = bool(not bandwidth and family.torch_device and not family.is_emulated)
     if is_measured:
-        bandwidth = apart(timing.measure_bandwidth, torch_device)
+        bandwidth = apart(timing.measure_bandwidth, family.torch_device)
     with tempfile.TemporaryDirectory(prefix="outrider-check") as folder:
         num_bytes = shapes.save_llama(Path(folder), shape)
         runs = {}

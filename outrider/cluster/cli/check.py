@@ -21,7 +21,7 @@ _PLACEMENTS = ("local", "fused", "split")
 def check(
     device: Annotated[str, typer.Option(help="The device family. By default, this machine's accelerator.")] = "auto",
     device_options: Annotated[
-        dict[str, Any] | None, typer.Option(parser=json_object, metavar="JSON", help="For the target.")
+        dict[str, Any] | None, typer.Option(parser=json_object, metavar="JSON", help="For every model.")
     ] = None,
     suite: Annotated[bool, typer.Option(help="Run the conformance suite.")] = True,
     only: Annotated[list[str] | None, typer.Option(help="Just this check. It can be repeated.")] = None,
@@ -38,7 +38,7 @@ def check(
     from outrider.cluster.service.hardware import settle
     from outrider.devices import FAMILIES, HOST
 
-    options = {"scorer": {"device_options": device_options or {}}}
+    options = {role: {"device_options": device_options or {}} for role in ("scorer", "proposer")}
     device = (
         settle(Config.of(model="made here", device=device, placement="local", **options), None).scorer.device or HOST
     )
@@ -50,13 +50,22 @@ def check(
 
     names, dtypes = _among("--only", only, CHECKS), _among("--dtype", dtype, _DTYPES)
     placements = _among("--placement", placement, _PLACEMENTS if importlib.util.find_spec("ray") else ["local"])
-    has_card = bool(FAMILIES[device].count_cards())
-    (shape,) = _among("--shape", [shape or ("8b" if has_card else "135m")], shapes.SHAPES)
+    family = FAMILIES[device]
+    (shape,) = _among("--shape", [shape or ("8b" if family.count_cards() else "135m")], shapes.SHAPES)
     if benchmark is None:
-        benchmark = not only and (has_card or device == HOST)  # an emulation's times say nothing
+        benchmark = not only and not family.is_emulated
 
-    report: dict[str, Any] = {"device": device, "has_card": has_card, "versions": run.versions(), "checks": []}
-    print(f"Device {device}, with", ", ".join(map(" ".join, report["versions"].items())), flush=True)
+    report: dict[str, Any] = {
+        "device": device,
+        "is_emulated": family.is_emulated,
+        "versions": run.versions(),
+        "checks": [],
+    }
+    print(
+        f"Device {device}{' (emulated: it has no card here)' * family.is_emulated}, with",
+        ", ".join(map(" ".join, report["versions"].items())),
+        flush=True,
+    )
     try:
         for each in dtypes if suite else ():
             report["checks"] += run.apart(run.run_checks, device, each, names, options)

@@ -3,15 +3,18 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from outrider.cluster.config import Config, RoleConfig
+from pydantic import BaseModel
+
+from outrider.cluster.config import Config, ProposerConfig, RoleConfig, ScorerConfig
 from outrider.devices import FAMILIES, HOST
 from outrider.devices.family import Family
 from outrider.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
+Part = TypeVar("Part", bound=BaseModel)
 Role = TypeVar("Role", bound=RoleConfig)
 
 
@@ -26,41 +29,68 @@ Cluster = Sequence[Node] | None  # None: there is only this machine
 
 def settle(config: Config, cluster: Cluster) -> Config:
     """The same config with nothing left on auto."""
+    scorer = _scorer(config, cluster)
+    proposer = _proposer(config, scorer, cluster)
+    placement, sharing = config.placement, _sharing_cards(scorer, proposer)
+    if placement == "auto":
+        placement = "fused" if sharing and not _has_own_place(proposer) and not config.has_replicas else "split"
+    if sharing and placement != "split":
+        scorer, proposer = sharing
+    if placement != "local":
+        scorer = _with_cards(
+            scorer, "scorer", [proposer] * (placement == "fused"), config.tensor_parallel_size, cluster
+        )
+        proposer = _with_cards(proposer, "proposer", [], 1, cluster)
+        if placement == "fused":  # the one actor goes where the scorer says
+            cards = {name: n for name, n in proposer.resources.items() if name == _family_of(proposer).resource}
+            scorer = _changed(scorer, resources=cards | scorer.resources)
+        if cluster is None:
+            _check_enough_cards([scorer] * scorer.replicas + [proposer] * proposer.replicas * (placement == "split"))
+    max_rows = config.max_num_batched_tokens or _family_of(scorer).max_num_batched_tokens
+    return _changed(config, scorer=scorer, proposer=proposer, placement=placement, max_num_batched_tokens=max_rows)
+
+
+def _scorer(config: Config, cluster: Cluster) -> ScorerConfig:
     scorer = _on_device(config.scorer, "scorer", config.scorer.device or config.device, cluster)
     family = _family_of(scorer)
     if config.tensor_parallel_size > 1 and "tensor_parallel_size" in family.lacks:
         raise ConfigError(f"tensor_parallel_size must be 1 on the device {scorer.device}")
     if (share := config.gpu_memory_utilization) and family.sizes_cache_by_share:
-        options = scorer.device_options | {"gpu_memory_utilization": share}
-        scorer = scorer.model_copy(update={"device_options": options})
-    elif share:  # no error, so that a script for vLLM runs anywhere
+        return _changed(scorer, device_options=scorer.device_options | {"gpu_memory_utilization": share})
+    if share:  # no error, so that a script for vLLM runs anywhere
         logger.warning("gpu_memory_utilization has no effect on the device %s", scorer.device)
+    return scorer
 
-    has_own_place = bool(config.proposer.labels or config.proposer.resources)
-    device = config.proposer.device or config.device
+
+def _proposer(config: Config, scorer: ScorerConfig, cluster: Cluster) -> ProposerConfig:
     if not (config.speculative_config.model and config.speculative_config.max_draft_size):
-        device = HOST  # lookup needs no card
-    elif device == "auto" and not has_own_place:
+        return _changed(config.proposer, device=HOST)  # lookup needs no card
+    device = config.proposer.device or config.device
+    if device == "auto" and not _has_own_place(config.proposer):
         device = scorer.device or HOST
-    proposer = _on_device(config.proposer, "proposer", device, cluster)
+    return _on_device(config.proposer, "proposer", device, cluster)
 
-    placement, is_one_family = config.placement, proposer.device == scorer.device
-    if placement == "auto":
-        may_fuse = family.resource and is_one_family and not has_own_place and not config.has_replicas
-        placement = "fused" if may_fuse and _share_cards(family, scorer, proposer) else "split"
-    if placement != "local":
-        beside = [proposer] if placement == "fused" and is_one_family else []
-        scorer = _with_cards(scorer, "scorer", beside, config.tensor_parallel_size, cluster)
-        proposer = _with_cards(proposer, "proposer", [], 1, cluster)
-        if placement == "fused" and not is_one_family:  # the one actor goes where the scorer says
-            cards = {name: n for name, n in proposer.resources.items() if name == _family_of(proposer).resource}
-            scorer = scorer.model_copy(update={"resources": cards | scorer.resources})
-        if cluster is None:
-            _check_enough_cards([scorer] * scorer.replicas + [proposer] * proposer.replicas * (placement == "split"))
-    max_rows = config.max_num_batched_tokens or family.max_num_batched_tokens
-    return config.model_copy(
-        update={"scorer": scorer, "proposer": proposer, "placement": placement, "max_num_batched_tokens": max_rows}
+
+def _sharing_cards(scorer: ScorerConfig, proposer: ProposerConfig) -> tuple[ScorerConfig, ProposerConfig] | None:
+    """The two with the options under which one process needs fewer cards than two, if there are any."""
+    family = _family_of(scorer)
+    if not family.resource or scorer.device != proposer.device:
+        return None
+    target, drafter = (
+        family.shared_options[0] | scorer.device_options,
+        family.shared_options[1] | proposer.device_options,
     )
+    if family.cards_for([target, drafter]) == family.cards_for([target]) + family.cards_for([drafter]):
+        return None
+    return _changed(scorer, device_options=target), _changed(proposer, device_options=drafter)
+
+
+def _has_own_place(role: RoleConfig) -> bool:
+    return bool(role.labels or role.resources)
+
+
+def _changed(part: Part, **values: Any) -> Part:
+    return part.model_copy(update=values)
 
 
 def _find_device(role: RoleConfig, cluster: Cluster) -> str:
@@ -87,20 +117,15 @@ def _on_device(role: Role, name: str, device: str, cluster: Cluster) -> Role:
         raise ConfigError(f"the {name} cannot run on the device {device} here: {obstacle}")
     if role.device_options and device == HOST:
         raise ConfigError(f"the {name} runs on the device {device}, which takes no device_options")
-    return role.model_copy(update={"device": device})
+    return _changed(role, device=device)
 
 
 def _family_of(role: RoleConfig) -> Family:
     return FAMILIES[role.device or HOST]
 
 
-def _share_cards(family: Family, *roles: RoleConfig) -> bool:
-    options = [role.device_options for role in roles]
-    return family.cards_for(options) < sum(family.cards_for([each]) for each in options)
-
-
 def _with_cards(role: Role, name: str, beside: Sequence[RoleConfig], num_shards: int, cluster: Cluster) -> Role:
-    """`beside` are the roles that use the same family in the same process."""
+    """`beside` are the roles in the same process."""
     family = _family_of(role)
     if not family.resource:
         return role
@@ -108,10 +133,10 @@ def _with_cards(role: Role, name: str, beside: Sequence[RoleConfig], num_shards:
         if amount % 1 and not family.has_divisible_cards:
             raise ConfigError(f"the {name} asks for {amount:g} {family.resource}, which is reserved only whole")
         return role
-    if cluster is None and not family.count_cards():  # an emulation, or else its backend will say what is wrong
+    if cluster is None and family.is_emulated:  # or else its backend will say what is wrong
         return role
-    per_shard = family.cards_for([each.device_options for each in (role, *beside)])
-    return role.model_copy(update={"resources": role.resources | {family.resource: num_shards * per_shard}})
+    per_shard = family.cards_for([each.device_options for each in (role, *beside) if each.device == role.device])
+    return _changed(role, resources=role.resources | {family.resource: num_shards * per_shard})
 
 
 def _check_enough_cards(roles: list[RoleConfig]) -> None:

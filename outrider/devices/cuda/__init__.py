@@ -1,11 +1,11 @@
 """NVIDIA and AMD GPUs."""
 
+import functools
 import importlib.util
 import os
 import runpy
 import subprocess
 import sys
-from functools import cache
 from pathlib import Path
 
 from outrider.devices.family import Family
@@ -22,7 +22,7 @@ def _has_driver() -> bool:
     return any(Path("/dev", node).exists() for node in ("nvidiactl", "kfd", "dxg"))  # NVIDIA, AMD, WSL
 
 
-@cache
+@functools.cache
 def _count_cards() -> int:
     """Torch knows which cards its build and the visibility variables admit. A child keeps it out of this process."""
     if not (_has_driver() and _is_built_for_gpus()):

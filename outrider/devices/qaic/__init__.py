@@ -25,5 +25,6 @@ FAMILY = Family(
     is_known_to_ray=False,
     has_divisible_cards=True,
     cards_for=_cards_for,
+    shared_options=({"num_cores": 11}, {"num_cores": 5}),
     lacks=("int8", "recurrent", "sliding", "tensor_parallel_size"),
 )

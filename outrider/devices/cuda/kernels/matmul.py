@@ -57,7 +57,7 @@ def _multiply(
             scale = tl.load(scales + step * WIDTH + outputs, has_output, 0.0)
             total += dot(w, values, tl.full((OUTPUTS, ROWS), 0.0, tl.float32)) * scale[:, None]
     if bias is not None:
-        total += tl.load(bias + outputs, has_output & (part == 0), 0.0)[:, None]
+        total += tl.where(part == 0, tl.load(bias + outputs, has_output, 0.0), 0.0)[:, None]
     places = (rows[None, :] * NUM_PARTS + part) * WIDTH + outputs[:, None]
     tl.store(out + places, total, has_output[:, None] & has_row[None, :])
 

@@ -49,9 +49,12 @@ def walk(
         source, start = tl.load(request + 3).to(tl.int64), tl.load(request + 4)
         slot, settled = tl.load(request + 5).to(tl.int64), tl.load(request + 6)
         saves, num_saves = table + tl.load(request + 7), tl.load(request + 8)
-        state = tl.load(states + source * DEPTH * WIDTH + cells, has_cell & (source >= 0), 0.0)
+        state = tl.full((PADDED_DEPTH, CHANNELS), 0.0, tl.float32)
+        if source >= 0:
+            state = tl.load(states + source * DEPTH * WIDTH + cells, has_cell, 0.0)
         tl.debug_barrier()
-        tl.store(states + slot * DEPTH * WIDTH + cells, state, has_cell & (settled == start) & (slot != source))
+        if (settled == start) & (slot != source):
+            tl.store(states + slot * DEPTH * WIDTH + cells, state, has_cell)
         for position in range(start, end):
             row = (first_row + position - first).to(tl.int64)
             if position >= first:
@@ -86,7 +89,8 @@ def walk(
                     state *= tl.exp(leading * _softplus(second + tl.load(scalars)))[None, :]
                     state += key * ((x - tl.sum(state * key, 0)) * sigmoid(tl.load(scalars + NUM_HEADS)))[None, :]
                     y = tl.sum(state * query, 0)
-            tl.store(out + row * WIDTH + channels, y, has_channel & (position >= first))
+            if position >= first:
+                tl.store(out + row * WIDTH + channels, y, has_channel)
             for save in range(num_saves):
                 if tl.load(saves + 2 * save) == position + 1:
                     copy = tl.load(saves + 2 * save + 1).to(tl.int64)

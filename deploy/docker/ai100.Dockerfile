@@ -1,4 +1,4 @@
-# BASE_IMAGE has Qualcomm's Cloud AI SDK for the nodes' driver, with its Python 3.12 and torch first on PATH.
+# BASE_IMAGE has Qualcomm's Cloud AI SDK for the nodes' driver, and QEfficient 1.22 in the Python 3.12 that is first on PATH.
 ARG BASE_IMAGE
 FROM ${BASE_IMAGE}
 USER root

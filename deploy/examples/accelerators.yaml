@@ -1,4 +1,4 @@
-# Adds a worker group for each accelerator. Outrider has only a CPU backend, so no role can use these devices yet.
+# Adds a worker group for each accelerator. A role moves to one by its device and labels, as in gaudi.yaml.
 workers:
   nvidia: {maxReplicas: 2}
   amd: {maxReplicas: 2}

@@ -1,10 +1,12 @@
 """The manifests' nodes and commands on a real Ray cluster, with this test as the operator and the kubelet."""
 
 import contextlib
+import itertools
 import json
 import re
 import shlex
 import sys
+from unittest import mock
 
 import httpx2
 import pytest
@@ -12,10 +14,12 @@ import pytest
 from scripts.check_manifests import DEPLOY, render
 from tests.api.support import running_server
 from tests.deploy.support import config_text, groups, one, server_container
+from tests.support import vendors
 from tests.support.cluster import Cluster, wait_until
 from tests.support.engine import greedy, local, reply
 
 BODY = {"prompt": "the quick brown fox", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
+BATCH = {"mode": "batch", "batch": {"input": "/data/in", "output": "/data/out"}}
 KEY = "the key in the Secret"
 # Makes the reservations in its argument, and prints the group and the size of all that the cluster holds.
 _FIND_GROUPS = """
@@ -46,11 +50,13 @@ def node_of(group):
 
 
 @contextlib.contextmanager
-def cluster_of(manifests):
+def cluster_of(manifests, vendor_env=None):
+    """`vendor_env` stands for an accelerator's image. The head, the CPU workers and the clients go without."""
     head, *workers = groups(manifests)
     with Cluster(**node_of(head)) as cluster:
         for group in workers:
-            cluster.add_node(**node_of(group))
+            with mock.patch.dict(cluster.env, vendor_env if vendor_env and group["groupName"] != "cpu" else {}):
+                cluster.add_node(**node_of(group))
         yield cluster
 
 
@@ -76,11 +82,19 @@ def server_on(cluster, manifests, folder):
 def reservations(cluster, *more):
     found = cluster.run(sys.executable, "-c", _FIND_GROUPS, cluster.address, json.dumps(more))
     assert found.returncode == 0, found.stderr
-    return sorted((group, *size) for group, size in json.loads(found.stdout))
+    return sorted((group, *itertools.chain(*sorted(sizes))) for group, *sizes in json.loads(found.stdout))
 
 
 def answer(http):
     return http.post("/v1/completions", json=BODY).json()["choices"][0]["text"]
+
+
+def answer_of_job(cluster, manifests, folder):
+    (folder / "in").write_text(json.dumps(BODY))
+    command = as_mounted(shlex.split(one(manifests, "RayJob")["spec"]["entrypoint"]), manifests, folder)
+    job = cluster.run("ray", "job", "submit", "--address", cluster.dashboard_url, "--", *command)
+    assert job.returncode == 0, job.stdout + job.stderr
+    return json.loads((folder / "out").read_text())["response"]["body"]["choices"][0]["text"]
 
 
 def test_the_server_serves_and_comes_back_on_a_new_head(values, expected, tmp_path):
@@ -102,14 +116,29 @@ def test_the_server_serves_and_comes_back_on_a_new_head(values, expected, tmp_pa
 
 
 def test_each_group_gets_the_work_meant_for_it_and_the_job_runs(values, expected, tmp_path):
-    batch = {"mode": "batch", "batch": {"input": "/data/in", "output": "/data/out"}}
-    manifests = render("accelerators", batch | {"config": values["config"] | {"tensor_parallel_size": 2}})
-    (tmp_path / "in").write_text(json.dumps(BODY))
+    manifests = render("accelerators", BATCH | {"config": values["config"] | {"tensor_parallel_size": 2}})
     wanted = [("ai100", "QAIC", 1), ("amd", "GPU", 1), ("gaudi", "HPU", 1), ("nvidia", "GPU", 1)]
     with cluster_of(manifests) as cluster:
         asked = (({name: count}, {"outrider/group": group}) for group, name, count in wanted)
         assert reservations(cluster, *asked) == wanted
-        command = as_mounted(shlex.split(one(manifests, "RayJob")["spec"]["entrypoint"]), manifests, tmp_path)
-        job = cluster.run("ray", "job", "submit", "--address", cluster.dashboard_url, "--", *command)
-        assert job.returncode == 0, job.stdout + job.stderr
-    assert json.loads((tmp_path / "out").read_text())["response"]["body"]["choices"][0]["text"] == expected
+        assert answer_of_job(cluster, manifests, tmp_path) == expected
+
+
+def test_the_gaudi_example_serves(values, expected, tmp_path):
+    small = {"max_model_len": 64, "scorer": {"device_options": vendors.FEW_BUCKETS}}
+    manifests = render("gaudi", {"config": values["config"] | small})
+    with (
+        cluster_of(manifests, vendors.environment(tmp_path)) as cluster,
+        server_on(cluster, manifests, tmp_path) as http,
+    ):
+        assert answer(http) == expected
+        assert ("gaudi", "CPU", 6, "HPU", 1) in reservations(cluster)
+
+
+def test_the_ai100_example_runs_a_job_with_both_models_on_one_device(values, expected, tiny_model, tmp_path):
+    drafting = {"speculative_config": {"model": tiny_model(noise=0.02)}}
+    manifests = render("ai100", BATCH | {"config": values["config"] | drafting})
+    with cluster_of(manifests, vendors.environment(tmp_path) | {"QAIC_VISIBLE_DEVICES": "0"}) as cluster:
+        assert answer_of_job(cluster, manifests, tmp_path) == expected
+    programs = [json.loads(path.read_text()) for path in tmp_path.rglob("programqpc.bin")]
+    assert sorted((each["is_tlm"], each["num_cores"]) for each in programs) == [(False, 5), (True, 11)]

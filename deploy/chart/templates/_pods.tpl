@@ -32,6 +32,7 @@ capabilities: {drop: [ALL]}
 {{- define "outrider.env" -}}
 - {name: HOME, value: /home/outrider}
 - {name: HF_HOME, value: /models}
+- {name: QEFF_HOME, value: /models/qefficient}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 {{- /* Or else `ray start` would report that the statistics are off. */}}
 - {name: RAY_USAGE_STATS_REPORT_URL, value: ""}

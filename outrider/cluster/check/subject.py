@@ -22,6 +22,10 @@ from outrider.sampling_params import SamplingParams
 from outrider.sched.messages import Capabilities
 
 _CONTEXT = 320
+_OVERRIDES: dict[str, dict[str, Any]] = {
+    "qwen3_next": {"num_experts_per_tok": 3},  # all of them, since rounding could change a choice
+    "bamba": {"mamba_n_groups": 1},  # older transformers normalize over several groups at once
+}
 # In logits, whose spread is about 1.3 in the tiny models. A missed mask or position costs several times the second.
 _FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE = 2e-3, 0.3
 
@@ -76,7 +80,9 @@ class Subject(contextlib.AbstractContextManager["Subject"]):
     def model(self, family: str = "llama", noise: float = 0.0) -> str:
         if (family, noise) not in self._models:
             folder = self._folder / f"{family}-{self.dtype}-{noise}"
-            self._models[family, noise] = tiny.save_model(folder, family, self.dtype, noise=noise)
+            self._models[family, noise] = tiny.save_model(
+                folder, family, self.dtype, noise=noise, **_OVERRIDES.get(family, {})
+            )
         return self._models[family, noise]
 
     def config(self, family: str = "llama", **options: Any) -> Config:

@@ -12,8 +12,8 @@ from outrider.sampling_params import SamplingParams
 
 VERIFY_ROWS = 8
 _TOKEN = 7
-_PROMPT = {"prompt_token_ids": [*range(2, 114), *[_TOKEN] * 16]}
-_NUM_STEPS, _NUM_ROUNDS = 32, 3
+_PROMPT = {"prompt_token_ids": [_TOKEN] * VERIFY_ROWS}  # so short that its pass may count as any other
+_NUM_TOKENS, _NUM_ROUNDS = 256, 3
 _CONTEXT = 512
 _PROBE_BYTES = 1 << 30  # beyond any cache
 
@@ -41,27 +41,23 @@ class Timings:
 def time_steps(model: str, **options: Any) -> Timings:
     options = {"max_model_len": _CONTEXT, "max_num_seqs": 4, "enable_prefix_caching": False} | options
     with LLM(model, speculative_config={"method": "none"}, **options) as llm:
-        numeric_class, plain = llm.status()["numeric_class"], _median_step(llm, 1, bias=None)
+        numeric_class, plain = llm.status()["numeric_class"], _median_step(llm, bias=None)
     lookup = {"method": "ngram", "num_speculative_tokens": VERIFY_ROWS - 1, "adaptive": False}
     with LLM(model, speculative_config=lookup, **options) as llm:
         # Made to repeat one token, even a random model accepts every guess, so each step has all its rows.
-        return Timings(numeric_class, plain, _median_step(llm, VERIFY_ROWS, bias={_TOKEN: 100}))
+        return Timings(numeric_class, plain, _median_step(llm, bias={_TOKEN: 100}))
 
 
-def _median_step(llm: LLM, rows: int, bias: dict[int, float] | None) -> Step:
-    """A long reply less a short one, which leaves out the prompt and the request's start and end."""
-
-    def totals(num_steps: int) -> list[float]:
-        params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=1 + rows * num_steps, logit_bias=bias)
-        before = llm.status()
-        (output,) = llm.generate(_PROMPT, params, use_tqdm=False)
-        after, metrics = llm.status(), output.metrics
-        pass_seconds = after["seconds"]["pass"] - before["seconds"]["pass"]
-        return [metrics.decode_time, pass_seconds, metrics.spec_token_acceptance_counts[0], metrics.num_draft_tokens]
+def _median_step(llm: LLM, bias: dict[int, float] | None) -> Step:
+    params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=1 + _NUM_TOKENS, logit_bias=bias)
 
     def one_round() -> Step:
-        seconds, pass_seconds, steps, guesses = (a - b for a, b in zip(totals(1 + _NUM_STEPS), totals(1), strict=True))
-        return Step(1e3 * seconds / steps, 1e3 * pass_seconds / steps, 1 + guesses / steps)
+        before = llm.status()["seconds"]["pass"]
+        metrics = llm.generate(_PROMPT, params, use_tqdm=False)[0].metrics
+        pass_seconds, num_passes = llm.status()["seconds"]["pass"] - before, metrics.spec_token_acceptance_counts[0]
+        num_steps = num_passes - 1  # after the first token
+        rows = 1 + metrics.num_draft_tokens / num_steps
+        return Step(1e3 * metrics.decode_time / num_steps, 1e3 * pass_seconds / num_passes, rows)
 
     one_round()  # compiles, and captures graphs
     return sorted((one_round() for _ in range(_NUM_ROUNDS)), key=lambda step: step.step_ms)[_NUM_ROUNDS // 2]

@@ -1,6 +1,7 @@
 """Runs the suite and the benchmark, and shows what they find."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import multiprocessing
 import tempfile
@@ -23,6 +24,7 @@ Result = TypeVar("Result")
 Json = dict[str, Any]
 
 _REPORTED_PACKAGES = ("torch", "transformers", "numpy", "numba")
+_scratch_folder = functools.partial(tempfile.TemporaryDirectory, prefix="outrider-check")
 
 
 def versions() -> dict[str, str]:
@@ -42,16 +44,16 @@ def _quieten() -> None:
 
 def run_checks(device: str, dtype: str, names: Sequence[str], options: Json) -> list[Json]:
     results = []
-    with tempfile.TemporaryDirectory(prefix="outrider-check") as folder:  # noqa: SIM117
-        with Subject(device, dtype, Path(folder), **options) as subject:
-            for name in names:
-                started, (outcome, reason) = time.monotonic(), _outcome(CHECKS[name], subject)
-                results.append({"check": name, "dtype": dtype, "outcome": outcome, "reason": reason})
-                print(f"{outcome:8}{name:20}{dtype:10}{time.monotonic() - started:6.1f} s  {reason}", flush=True)
+    with _scratch_folder() as folder, Subject(device, dtype, Path(folder), **options) as subject:
+        for name in names:
+            started, (outcome, reason) = time.monotonic(), _outcome(CHECKS[name], subject)
+            results.append({"check": name, "dtype": dtype, "outcome": outcome, "reason": reason})
+            print(f"{outcome:8}{name:20}{dtype:10}{time.monotonic() - started:6.1f} s  {reason}", flush=True)
     return results
 
 
 def _outcome(check: Callable[[Subject], None], subject: Subject) -> tuple[str, str]:
+    num_refusals = subject.num_refusals
     try:
         check(subject)
     except NotApplicableError as error:
@@ -61,7 +63,7 @@ def _outcome(check: Callable[[Subject], None], subject: Subject) -> tuple[str, s
     except Exception as error:
         traceback.print_exc()
         return "failed", f"{type(error).__name__}: {error}"
-    return "passed", ""
+    return "passed", "refused by name, as the family declares" if subject.num_refusals > num_refusals else ""
 
 
 def run_benchmark(device: str, shape: str, placements: Sequence[str], bandwidth: float | None, options: Json) -> Json:
@@ -70,7 +72,7 @@ def run_benchmark(device: str, shape: str, placements: Sequence[str], bandwidth:
     is_measured = bool(not bandwidth and family.torch_device and not family.is_emulated)
     if is_measured:
         bandwidth = apart(timing.measure_bandwidth, family.torch_device)
-    with tempfile.TemporaryDirectory(prefix="outrider-check") as folder:
+    with _scratch_folder() as folder:
         num_bytes = shapes.save_llama(Path(folder), shape)
         runs = {}
         for placement in placements:

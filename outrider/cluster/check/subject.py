@@ -51,7 +51,7 @@ def case(prompt: int | list[int], **fields: Any) -> Case:
     if isinstance(prompt, int):
         prompt = random.Random(prompt).choices(range(2, tiny.VOCAB_SIZE), k=prompt)
     defaults = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "logprobs": 2}
-    return prompt, SamplingParams(**defaults | fields)
+    return prompt, SamplingParams.model_validate(defaults | fields)
 
 
 def ask(llm: LLM, cases: Sequence[Case]) -> list[RequestOutput]:
@@ -68,6 +68,7 @@ class Subject(contextlib.AbstractContextManager["Subject"]):
 
     def __init__(self, device: str, dtype: str, folder: Path, **options: Any) -> None:
         self.device, self.dtype, self.family = device, dtype, FAMILIES[device]
+        self.num_refusals = 0
         self._folder = folder
         self._options = options
         self._models: dict[tuple[str, float], str] = {}
@@ -111,6 +112,7 @@ class Subject(contextlib.AbstractContextManager["Subject"]):
             attempt()
         except OutriderError as error:
             expect(feature in str(error), f"the refusal does not say {feature!r}: {error}")
+            self.num_refusals += 1
             return True
         raise NonconformityError(f"the family declares that it lacks {feature!r}, yet does not refuse it")
 

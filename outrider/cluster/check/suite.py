@@ -129,16 +129,16 @@ def draft_model(subject: Subject) -> None:
         _expect_accepted(llm)
 
 
-def rollback(subject: Subject, family: str = "llama", each: Any = _GREEDY, **options: Any) -> None:
+def rollback(subject: Subject, family: str = "llama", **options: Any) -> None:
     """Drafts go wrong after none, one or two guesses, in a batch and after a chunked prompt."""
     with subject.engine(family, **options) as plain:
-        reply = expect_stock(plain, each)
+        reply = expect_stock(plain, _GREEDY)
 
         def script(so_far: list[int]) -> list[int]:
             return [(reply[len(so_far) % len(reply)] + (len(so_far) in (1, 3))) % tiny.VOCAB_SIZE]
 
         with drafting_from(script), subject.engine(family, max_num_batched_tokens=9, **_chains(), **options) as llm:
-            subject.expect_plain(llm, [each, case(2, max_tokens=3)], plain)
+            subject.expect_plain(llm, [_GREEDY, case(2, max_tokens=3)], plain)
             _expect_accepted(llm)
 
 
@@ -150,7 +150,7 @@ def trees(subject: Subject) -> None:
         is_right = so_far == reply[: len(so_far)] != reply
         return [(reply[len(so_far)] + 1) % tiny.VOCAB_SIZE, reply[len(so_far)]] if is_right else []
 
-    adaptive = {"speculative_config": {"num_speculative_tokens": 4}, "max_num_batched_tokens": 6}
+    adaptive: dict[str, Any] = {"speculative_config": {"num_speculative_tokens": 4}, "max_num_batched_tokens": 6}
     with drafting_from(script), cheap_rows(), subject.engine(**adaptive) as llm:
         subject.expect_plain(llm, [_GREEDY])
         if subject.capabilities.trees:

@@ -45,7 +45,7 @@ def settle(config: Config, cluster: Cluster) -> Config:
             cards = {name: n for name, n in proposer.resources.items() if name == _family_of(proposer).resource}
             scorer = _changed(scorer, resources=cards | scorer.resources)
         if cluster is None:
-            _check_enough_cards([scorer] * scorer.replicas + [proposer] * proposer.replicas * (placement == "split"))
+            _check_enough_cards([scorer, proposer] if placement == "split" else [scorer])
     max_rows = config.max_num_batched_tokens or _family_of(scorer).max_num_batched_tokens
     return _changed(config, scorer=scorer, proposer=proposer, placement=placement, max_num_batched_tokens=max_rows)
 
@@ -135,14 +135,15 @@ def _with_cards(role: Role, name: str, beside: Sequence[RoleConfig], num_shards:
         return role
     if cluster is None and family.is_emulated:  # or else its backend will say what is wrong
         return role
-    per_shard = family.cards_for([each.device_options for each in (role, *beside) if each.device == role.device])
+    others = [each.device_options for each in beside if each.device == role.device]
+    per_shard = family.cards_for([role.device_options, *others])
     return _changed(role, resources=role.resources | {family.resource: num_shards * per_shard})
 
 
-def _check_enough_cards(roles: list[RoleConfig]) -> None:
+def _check_enough_cards(roles: list[ScorerConfig | ProposerConfig]) -> None:
     """A cluster may grow, so there a role waits for its cards. This machine will not."""
     for family in FAMILIES.values():
-        needed = sum(role.resources.get(family.resource or "", 0) for role in roles)
+        needed = sum(role.replicas * role.resources.get(family.resource or "", 0) for role in roles)
         if needed and 0 < (count := family.count_cards()) < needed:
             raise ConfigError(
                 f"the roles need {needed:g} {family.resource}, and this machine has {count}. "

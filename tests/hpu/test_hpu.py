@@ -37,7 +37,7 @@ def tokens_of(llm, prompts, params):
     ("mode", "unit", "buckets"),
     [
         ("1", "HPU graphs", {"batch_buckets": [3], "row_buckets": [1, 4, 8], "context_buckets": [32]}),
-        ("0", "compiled graphs", {"batch_buckets": [3], "row_buckets": [4], "context_buckets": []}),
+        ("0", "compiled graphs", {"batch_buckets": [3], "row_buckets": [4], "context_buckets": [32]}),
     ],
     ids=["lazy", "eager"],
 )

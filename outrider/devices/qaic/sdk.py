@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 def visible_devices() -> list[int]:
     """QEfficient does not read `QAIC_VISIBLE_DEVICES` itself."""
     try:
-        import qaicrt
+        import qaicrt  # type: ignore[import-not-found]
         import QEfficient.generation.cloud_infer  # noqa: F401  # it puts the SDK's folder on the path
     except ImportError as error:
         raise ConfigError(f"the device qaic needs QEfficient and Qualcomm's Cloud AI SDK: {error}") from None

@@ -31,10 +31,11 @@ class FusedPass:
         self._cache = cache
         self._states = states
         self._max_rows = max_rows
-        self._dtype = self._layout.head.input_dtype
+        head: Any = layout.head
+        self._dtype: torch.dtype = head.input_dtype
         self._inputs = Table(cache.table.words.device)  # tokens, positions and wanted rows, side by side
         self._tables = [self._inputs, cache.table, *([states.table] if states else [])]
-        layers = self._layout.layers
+        layers: Any = layout.layers
         self._qkv = [None if layer.mixer else Linear.joined(layer.qkv) for layer in layers]
         self._up = [Linear.joined(layer.up) if layer.up else None for layer in layers]
         self._rotations = layout.rotations and (as_rows(layout.rotations[0]), as_rows(layout.rotations[1]))

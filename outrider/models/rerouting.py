@@ -39,7 +39,9 @@ class Rerouting(TorchFunctionMode):
             if name not in self._modules:
                 self._modules[name] = self._backend.activation(_ACTIVATIONS[name])
             return self._modules[name](args[0])
-        if name in _BATCH_DEPENDENT:
+        # Older transformers compute rotary angles by an outer product, which has no sums to order.
+        is_outer_product = name in ("matmul", "__matmul__") and args[0].shape[-1] == 1
+        if name in _BATCH_DEPENDENT and not is_outer_product:
             raise ConfigError(f"it calls torch's {name} in a place where Outrider has no batch-invariant kernel for it")
         return func(*args, **(kwargs or {}))
 

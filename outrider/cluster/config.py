@@ -125,7 +125,7 @@ class Config(_Frozen):
     enable_prefix_caching: bool = True
     """Reuse what was computed for earlier requests that began with the same tokens."""
     prefix_cache_memory_bytes: PositiveInt = 10**9
-    """The most memory that each model keeps for prefixes which no request is using."""
+    """The most memory that the target keeps for prefixes which no request is using. A drafter gets an eighth."""
     num_threads: PositiveInt | None = None
     """CPU threads for each model. By default, one for each core."""
     tensor_parallel_size: PositiveInt = 1

@@ -17,6 +17,8 @@ from outrider.models.checkpoint import Checkpoint, ModelSpec
 from outrider.sched import messages as m
 from outrider.sched.lane import SchedulerSpec
 
+_DRAFTER_CACHE_DIVISOR = 8  # its tokens are about this much smaller, so it keeps as many as the target
+
 
 class Plan(msgspec.Struct, frozen=True):
     asked: Config
@@ -113,7 +115,7 @@ def _drafter_spec(config: Config, device: str) -> DrafterSpec:
             quantization=None if "int8" in FAMILIES[device].lacks else "int8",  # a drafter cannot change a reply
             max_model_len=config.max_model_len,
             max_num_seqs=config.max_num_seqs,
-            prefix_cache_bytes=_prefix_cache_bytes(config),
+            prefix_cache_bytes=_prefix_cache_bytes(config) // _DRAFTER_CACHE_DIVISOR,
             num_threads=_num_threads(config, config.proposer),
         )
     return DrafterSpec(speculation.method, model, speculation.prompt_lookup_min, speculation.prompt_lookup_max)

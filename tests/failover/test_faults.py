@@ -9,10 +9,19 @@ import ray
 from outrider import LLM, ConfigError, ServiceError
 from tests.support.cluster import wait_until
 from tests.support.engine import local, replies
-from tests.support.faults import SPREAD_OUT, ThreeNodes, actors, inflict, mixed_load, random_faults, under_load, whole
+from tests.support.faults import (
+    SPREAD_OUT,
+    ThreeNodes,
+    actors,
+    inflict,
+    inflict_at_random,
+    mixed_load,
+    under_load,
+    whole,
+)
 
 LOAD = mixed_load()
-NUM_FAULTS = int(os.environ.get("OUTRIDER_CHAOS_FAULTS", "3"))
+NUM_FAULTS = int(os.environ.get("OUTRIDER_CHAOS_FAULTS", "8"))
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +97,7 @@ def test_a_fault_changes_no_reply(llm, cluster, calm, fault, address):
 @pytest.mark.timeout(300 + 60 * NUM_FAULTS)
 def test_random_faults_change_no_reply(llm, cluster, calm):
     with under_load(llm, LOAD, calm):
-        for fault, address in random_faults(NUM_FAULTS, seed=1):
-            inflict(llm, cluster, fault, address)
+        inflict_at_random(llm, cluster, NUM_FAULTS, seed=1)
 
 
 def test_a_scorer_is_added_under_load_and_leaves_after_it(llm, model, calm):

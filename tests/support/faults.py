@@ -1,10 +1,12 @@
 """A service spread over a real Ray cluster, a mixed load for it, and faults to inflict on it."""
 
 import contextlib
+import logging
 import os
 import random
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -73,21 +75,22 @@ def whole(llm):
     return wait_until(lambda: list(found := actors(llm)) == ADDRESSES and found, seconds=240)
 
 
-def inflict(llm, cluster, fault, address):
-    """Returns once the victim is replaced."""
-    before = whole(llm)
+def strike(cluster, fault, address, present):
     if fault == "remove_node":
         cluster.remove_node(cluster.spare)
         cluster.add_spare()
-        wait_until(lambda: actors(llm) != before)
-    elif fault == "kill_with_scheduler":
-        for victim in {address, "scheduler"}:
-            os.kill(before[victim]["pid"], signal.SIGKILL)
-        wait_until(lambda: actors(llm).get(address) != before[address])
-    else:
-        os.kill(before[address]["pid"], {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[fault])
-        wait_until(lambda: actors(llm).get(address) != before[address])
-        wait_until(lambda: not psutil.pid_exists(before[address]["pid"]))
+        return
+    for victim in {address, "scheduler"} if fault == "kill_with_scheduler" else {address}:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(present[victim]["pid"], signal.SIGSTOP if fault == "freeze" else signal.SIGKILL)
+
+
+def inflict(llm, cluster, fault, address):
+    """Returns once the victim is gone and replaced."""
+    before = whole(llm)
+    strike(cluster, fault, address, before)
+    wait_until(lambda: actors(llm).get(address) != before[address] if address else actors(llm) != before)
+    wait_until(lambda: not (address and psutil.pid_exists(before[address]["pid"])))
     whole(llm)
 
 
@@ -113,7 +116,24 @@ def under_load(llm, load, expected, num_clients=2):
     wait_until(lambda: is_idle(llm))
 
 
-def random_faults(count, seed):
-    generator = random.Random(seed)
-    kinds = generator.choices(["kill", "kill_with_scheduler", "freeze", "remove_node"], [6, 2, 2, 1], k=count)
-    return [(kind, generator.choice(ADDRESSES)) for kind in kinds]
+def inflict_at_random(llm, cluster, count, seed):
+    """Each fault comes once tokens flow again, so it often meets the recovery from earlier ones."""
+    generator, struck = random.Random(seed), set()
+    for fault in generator.choices(["kill", "kill_with_scheduler", "freeze", "remove_node"], [12, 3, 3, 1], k=count):
+        _await_tokens(llm)
+        time.sleep(generator.uniform(0, 1.5))
+        present = actors(llm)
+        address = generator.choice([address for address, actor in present.items() if actor["pid"] not in struck])
+        strike(cluster, fault, address, present)
+        struck |= set() if fault == "remove_node" else {present[address]["pid"]}
+        logging.info("%s: %s", fault, address)
+    whole(llm)
+
+
+def _await_tokens(llm):
+    def num_tokens():
+        return llm.status()["totals"]["generation_tokens"]
+
+    for _ in range(3):  # the first change may be a step that was in flight, or a new scheduler's count
+        before = num_tokens()
+        wait_until(lambda before=before: num_tokens() != before, seconds=240)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _NUM_MISSES = 3  # looks that a process may leave unanswered; counted, so a pause of our own accuses nobody
 _LOADING_PATIENCE = 10  # times as many while it loads, since imports and compilers hold Python's lock
-_STABLE_SECONDS = 30.0  # an actor that lived this long is replaced at once
+_STABLE_SECONDS = 1.0  # an actor that worked this long after loading is replaced at once
 _FIRST_PAUSE, _MAX_PAUSE = 0.5, 30.0
 _STEP_BITS = 32
 
@@ -36,7 +37,11 @@ class _Life:
     incarnation: int
     end: asyncio.Future[Failure] = field(default_factory=asyncio.Future)
     actor: Any = None
-    is_loaded: bool = False
+    loaded_at: float = math.inf
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.loaded_at < math.inf
 
     @property
     def addresses(self) -> list[str]:
@@ -95,11 +100,10 @@ class Supervisor:
     async def _keep(self, roles: list[RoleSpec]) -> None:
         pause = 0.0
         while True:
-            started = time.monotonic()
             life = await self._live(roles)
             if not self.serving:
                 return
-            if life.is_loaded and time.monotonic() > started + _STABLE_SECONDS:
+            if time.monotonic() > life.loaded_at + _STABLE_SECONDS:
                 pause = 0.0
             await asyncio.sleep(pause)
             pause = min(_MAX_PAUSE, max(_FIRST_PAUSE, 2 * pause))
@@ -135,7 +139,8 @@ class Supervisor:
                 life.actor = HostActor.options(**place).remote(roles, life.incarnation)  # type: ignore[attr-defined]
                 await self._introduce(life, await self._answer(life, life.actor.endpoint.remote()))
                 while True:
-                    life.is_loaded = await self._answer(life, life.actor.wait.remote(self._look_seconds))
+                    if await self._answer(life, life.actor.wait.remote(self._look_seconds)):
+                        life.loaded_at = min(life.loaded_at, time.monotonic())
         except OutriderError as error:
             life.finish(Failure.of(error))
         except Exception as error:

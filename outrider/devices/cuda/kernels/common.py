@@ -60,3 +60,9 @@ def load_sum(first: tl.tensor, mask: tl.tensor, NUM_PARTS: tl.constexpr, STRIDE:
     for part in tl.static_range(1, NUM_PARTS):
         total += tl.load(first + part * STRIDE, mask, 0.0)
     return total
+
+
+@triton.jit
+def either(condition: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """One of two pointers. Triton 3.6 cannot compile a direct choice between different tensors for AMD."""
+    return tl.where(condition, first.to(tl.int64), second.to(tl.int64)).to(first.dtype)

@@ -7,7 +7,7 @@ merges them. Results are float64, which holds tokens and ranks exactly, in NUM_L
 import triton
 import triton.language as tl
 
-from outrider.devices.cuda.kernels.common import INFINITY
+from outrider.devices.cuda.kernels.common import INFINITY, either
 from outrider.devices.cuda.kernels.scores import (
     KEY_HIGH,
     KEY_LOW,
@@ -45,10 +45,8 @@ def _random_words(key_low: tl.tensor, key_high: tl.tensor, tokens: tl.tensor, po
 
 @triton.jit
 def _ranked_row(logits: tl.tensor, scores: tl.tensor, record: tl.tensor, NUM_LOGITS: tl.constexpr) -> tl.tensor:
-    row = scores
-    if tl.load(record + RANKS_SCORES) == 0:
-        row = logits + tl.load(record + PLACE).to(tl.int64) * NUM_LOGITS
-    return row
+    raw = logits + tl.load(record + PLACE).to(tl.int64) * NUM_LOGITS
+    return either(tl.load(record + RANKS_SCORES) == 0, raw, scores)
 
 
 @triton.jit(do_not_specialize=["length"])

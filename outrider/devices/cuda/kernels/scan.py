@@ -8,7 +8,7 @@ the position there, and where its saves start and how many they are. A save is a
 import triton
 import triton.language as tl
 
-from outrider.devices.cuda.kernels.common import sigmoid
+from outrider.devices.cuda.kernels.common import either, sigmoid
 from outrider.sched.messages import MAX_UNSETTLED
 
 HEADER, REQUEST_FIELDS = tl.constexpr(2), tl.constexpr(9)
@@ -57,10 +57,8 @@ def walk(
             tl.store(states + slot * DEPTH * WIDTH + cells, state, has_cell)
         for position in range(start, end):
             row = (first_row + position - first).to(tl.int64)
-            if position >= first:
-                given = inputs + row * INPUT_WIDTH
-            else:
-                given = logs + (slot * _LOG_ROWS + position - start) * INPUT_WIDTH
+            logged = logs + (slot * _LOG_ROWS + position - start) * INPUT_WIDTH
+            given = either(position >= first, inputs + row * INPUT_WIDTH, logged)
             x = tl.load(given + channels, has_channel, 0.0)
             if KIND == "conv" or KIND == "conv_silu":  # the state is a ring of the last inputs
                 taps = (levels + DEPTH - position % DEPTH) % DEPTH

@@ -3,20 +3,20 @@
 from typing import Any
 
 from outrider.errors import ConfigError
+from outrider.models import layer_types
 from outrider.models.base import Runner
 from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
 from outrider.sched.costs import measure_passes
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_KEYS = ("state_size", "mamba_d_state")
 
 
 def find_misfit(spec: ModelSpec, config: Any, is_drafter: bool) -> str | None:
     """What no such family can run. A drafter is only allowed to be quantized, and need not be."""
     text = config.get_text_config()
-    others = set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS
-    if others & {"linear_attention", "conv", "hybrid"} or any(hasattr(text, key) for key in _RECURRENT_KEYS):
+    others = layer_types.named_in(text) - layer_types.ATTENTION
+    if others & layer_types.RECURRENT or any(hasattr(text, key) for key in _RECURRENT_KEYS):
         return "it has recurrent layers"
     if others:
         return f"it has {' and '.join(sorted(others))} layers"

@@ -25,12 +25,17 @@ class Span:
     def num_slots(self) -> int:
         return self.first_slot + len(self.tokens)
 
-    def positions(self) -> list[int]:
+    def tree_positions(self) -> list[int]:
+        """Of each slot of the tree, old or new."""
         trunk = self.num_slots - len(self.tree)
         in_tree: list[int] = []
         for parent in self.tree:
             in_tree.append(trunk if parent < trunk else in_tree[parent - trunk] + 1)
-        return [*range(self.first_slot, trunk), *in_tree[max(0, self.first_slot - trunk) :]]
+        return in_tree
+
+    def positions(self) -> list[int]:
+        trunk = self.num_slots - len(self.tree)
+        return [*range(self.first_slot, trunk), *self.tree_positions()[max(0, self.first_slot - trunk) :]]
 
 
 class FlatBatch:
@@ -46,3 +51,11 @@ class FlatBatch:
         self.tokens = np.array(tokens, np.int64)
         self.positions = np.array(positions, np.int64)
         self.wanted = np.array(wanted, np.int64)
+
+
+def collapse_moves(moves: Sequence[tuple[int, int]]) -> tuple[list[int], list[int]]:
+    """The sources and targets of copies made all at once, with the effect of `moves` made in order."""
+    source_of: dict[int, int] = {}
+    for source, target in moves:
+        source_of[target] = source_of.get(source, source)
+    return list(source_of.values()), list(source_of)

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from outrider.errors import ConfigError
+from outrider.models import layer_types
 from outrider.models.backend import AttentionSpec, Backend, PagedCache, ResidentBackend, device_of
 from outrider.models.batch import FlatBatch
 from outrider.models.layout import DecoderLayout, find_layout, logit_scale
@@ -20,8 +21,6 @@ from outrider.models.rerouting import Rerouting
 from outrider.models.swapping import swap_modules
 
 _Attend = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-_RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "hybrid"}
 
 
 def _attention(
@@ -45,8 +44,8 @@ class StockModel:
         self._scans = Scans()
         swap_mixers(self._decoder, backend, self._scans)
         self.recurrences = self._scans.recurrences
-        known = _LAYER_TYPES | _RECURRENT_LAYER_TYPES if self.recurrences else _LAYER_TYPES
-        if unknown := set(getattr(config, "layer_types", None) or ()) - known:
+        known = layer_types.ATTENTION | layer_types.RECURRENT if self.recurrences else layer_types.ATTENTION
+        if unknown := layer_types.named_in(config) - known:
             raise ConfigError(f"it has {' and '.join(sorted(unknown))} layers")
         head = model.get_output_embeddings()
         self._head = backend.linear(head.weight, head.bias)
@@ -112,7 +111,7 @@ class StockModel:
             if values.shape != keys.shape:
                 raise ConfigError("its attention has keys and values of different sizes")
             scale = options.get("scaling") or head_size**-0.5
-            window = options.get("sliding_window", self._configured_window(len(layers)))
+            window = options.get("sliding_window", layer_types.sliding_window(self._config, len(layers)))
             layers.append(AttentionSpec(num_heads, keys.shape[1], head_size, scale, window, options.get("softcap")))
             return queries.new_zeros(queries.shape)
 
@@ -124,9 +123,3 @@ class StockModel:
         if not layers and not self.recurrences:
             raise ConfigError("it does not use transformers' attention interface")
         return layers
-
-    def _configured_window(self, layer: int) -> int | None:
-        layer_types = getattr(self._config, "layer_types", None)
-        slides = layer_types is None or layer_types[layer] == "sliding_attention"
-        is_known = hasattr(type(self._config), "sliding_window")  # or else the key is a leftover that stock ignores
-        return self._config.sliding_window if slides and is_known else None

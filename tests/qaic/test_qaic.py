@@ -11,6 +11,7 @@ import pytest
 
 from outrider import SamplingParams
 from outrider.actors.loading import load_runner
+from outrider.devices.qaic import sdk
 from outrider.devices.qaic.claims import claimed
 from outrider.devices.qaic.options import QaicOptions
 from outrider.errors import ConfigError
@@ -180,3 +181,18 @@ def test_a_killed_process_frees_its_device():
         holder.kill()
         with claim([5], claim_timeout=60) as device_ids:
             assert device_ids == [5]
+
+
+def test_the_sdk_is_found_though_only_qefficient_puts_it_on_the_path(runtime, monkeypatch):
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if not folder.endswith("qaic_sdk")])
+    monkeypatch.delattr("QEfficient.generation.cloud_infer")
+    for name in ("qaicrt", runtime.__name__):
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(ImportError):
+        import qaicrt  # noqa: F401
+    assert sdk.visible_devices() == [0, 1, 2, 3]
+
+
+def test_a_leftover_window_in_the_config_is_no_reason_to_refuse(tiny_model):
+    with runner_of(tiny_model(sliding_window=9), max_model_len=32) as runner:
+        assert runner.card.max_model_len == 32

@@ -12,7 +12,7 @@ from outrider.devices.cuda.kernels.common import launch
 from outrider.devices.cuda.layers import Norm, as_rows
 from outrider.devices.cuda.tables import Table, upload
 from outrider.models.backend import AttentionSpec
-from outrider.models.batch import FlatBatch, Span
+from outrider.models.batch import FlatBatch, Span, collapse_moves
 
 BLOCK_SIZE: int = attention.BLOCK_SIZE.value
 _NUM_SPLITS: int = attention.NUM_SPLITS.value
@@ -112,11 +112,8 @@ class CudaCache:
         return out
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
-        origins: dict[int, int] = {}  # what each target holds in the end, so that all copies can be made at once
-        for source, target in moves:
-            origins[target] = origins.get(source, source)
-        if origins:
-            targets, sources = upload(np.array([list(origins), list(origins.values())]), self._memory.device)
+        if moves:
+            sources, targets = upload(np.array(collapse_moves(moves)), self._memory.device)
             self._memory.index_copy_(1, targets, self._memory.index_select(1, sources))
 
 

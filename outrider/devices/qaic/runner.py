@@ -15,6 +15,7 @@ from outrider.devices.qaic.options import QaicOptions
 from outrider.errors import ConfigError
 from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
+from outrider.models.layer_types import sliding_window
 from outrider.models.loading import read_card
 from outrider.sched.messages import Capabilities
 
@@ -109,9 +110,7 @@ class QaicRunner(CompiledRunner):
 
 
 def _find_misfit(spec: ModelSpec, config: Any, is_drafter: bool, context: int) -> str | None:
-    text = config.get_text_config()
-    may_slide = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
-    if may_slide and (window := getattr(text, "sliding_window", None)) and window < context:
+    if (window := sliding_window(config.get_text_config())) and window < context:
         return f"a cache with a sliding window wraps around and cannot be rolled back. Set max_model_len to {window}"
     if not is_drafter and config.model_type not in _TARGET_TYPES:
         return f"QEfficient can verify drafts only for {', '.join(_TARGET_TYPES)}"

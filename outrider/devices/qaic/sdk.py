@@ -1,6 +1,7 @@
 """Every call into QEfficient and Qualcomm's runtime: export, compile, the cache of programs, and a loaded program."""
 
 import hashlib
+import importlib
 import logging
 import os
 from pathlib import Path
@@ -22,8 +23,8 @@ logger = logging.getLogger(__name__)
 def visible_devices() -> list[int]:
     """QEfficient does not read `QAIC_VISIBLE_DEVICES` itself."""
     try:
+        importlib.import_module("QEfficient.generation.cloud_infer")  # it puts the SDK's folder on the path
         import qaicrt  # type: ignore[import-not-found]
-        import QEfficient.generation.cloud_infer  # noqa: F401  # it puts the SDK's folder on the path
     except ImportError as error:
         raise ConfigError(f"the device qaic needs QEfficient and Qualcomm's Cloud AI SDK: {error}") from None
     if (listed := os.environ.get("QAIC_VISIBLE_DEVICES")) is None:

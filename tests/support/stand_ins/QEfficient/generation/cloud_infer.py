@@ -1,14 +1,18 @@
 """The runtime object. It computes with stock transformers in float32, and raises where a card would give garbage."""
 
+import importlib
 import json
+import sys
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import qaicrt
 import torch
 from transformers import AutoModelForCausalLM
+
+sys.path.append(str(Path(__file__).parents[2] / "qaic_sdk"))  # the real SDK is not an installed package either
+qaicrt = importlib.import_module("qaicrt")
 
 busy_cores = Counter()  # by device, of this process's active programs
 runs = []  # the shape of each run's input_ids

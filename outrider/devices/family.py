@@ -23,7 +23,7 @@ class Family:
     cards_for: Callable[[list[dict[str, Any]]], int] = lambda _: 1  # models in one process, by their device_options
     shared_options: tuple[dict[str, Any], dict[str, Any]] = ({}, {})  # defaults of a target and drafter on one card
     ray_environment: Callable[[], dict[str, str]] = dict  # for a Ray that we start
-    sizes_cache_by_share: bool = False  # its backend takes the device option gpu_memory_utilization
+    memory_share: float | None = None  # the default of the device option gpu_memory_utilization, if it takes that
     torch_device: str | None = None  # None if a vendor's runtime owns the card
     max_num_batched_tokens: int = 256  # the default
     lacks: tuple[Feature, ...] = ()

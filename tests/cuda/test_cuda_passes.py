@@ -105,9 +105,11 @@ def create(folder, **options):
     return cuda.create(spec, read_config(spec))
 
 
-def test_free_memory_leaves_out_the_unused_share_and_the_logits(tiny_model, cards):
-    backend = create(tiny_model(), device_options={"gpu_memory_utilization": 0.75})
-    assert backend.free_bytes() == 40 * 10**9 - 2 * 4 * 4 * 300
+@pytest.mark.parametrize(("share", "own_gb", "expected_gb"), [(0.25, 0, 20), (0.25, 5, 15), (1, 5, 60)])
+def test_only_its_own_memory_counts_against_a_models_share(tiny_model, cards, monkeypatch, share, own_gb, expected_gb):
+    monkeypatch.setattr(cards, "memory_reserved", lambda: own_gb * 10**9)
+    backend = create(tiny_model(), device_options={"gpu_memory_utilization": share})
+    assert backend.free_bytes() == expected_gb * 10**9 - 2 * 4 * 4 * 300  # less the logits
 
 
 def test_a_shard_takes_the_card_of_its_rank(tiny_model, cards, monkeypatch):
@@ -118,7 +120,7 @@ def test_a_shard_takes_the_card_of_its_rank(tiny_model, cards, monkeypatch):
 
 
 def test_refusals(tiny_model, cards, monkeypatch):
-    with pytest.raises(ConfigError, match="unknown field `graphs`"):
+    with pytest.raises(ConfigError, match=r"device_options for .*graphs"):
         create(tiny_model(), device_options={"graphs": False})
     with pytest.raises(ConfigError, match="gpu_memory_utilization"):
         create(tiny_model(), device_options={"gpu_memory_utilization": 90})

@@ -98,11 +98,29 @@ def test_without_a_cluster_this_machine_decides(plan, cards):
 def test_options_reach_their_own_model(plan, caplog):
     made = plan(gpu_memory_utilization=0.5, scorer={"device_options": {"a": 1}}, proposer={"device_options": {"b": 2}})
     drafter = made.roles[-1].spec.model
-    assert made.target.device_options == {"a": 1, "gpu_memory_utilization": 0.5} and drafter.device_options == {"b": 2}
+    share = {"gpu_memory_utilization": 0.5}
+    assert made.target.device_options == {"a": 1} | share and drafter.device_options == {"b": 2} | share
     assert made.target.max_num_batched_tokens > plan(device="cpu").target.max_num_batched_tokens == 256
     assert plan(max_num_batched_tokens=7).target.max_num_batched_tokens == 7
     assert plan(device="hpu").roles[-1].spec.model.quantization is None
     assert not plan(device="cpu", gpu_memory_utilization=0.5).target.device_options and "no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"gpu_memory_utilization": 0.5, "placement": "local"}, [0.5, 0.5]),
+        ({"gpu_memory_utilization": 0.5, "placement": "split"}, [0.5, 0.9]),
+        ({"scorer": {"resources": {"GPU": 0.5}}}, [0.45, 0.45]),
+        ({"scorer": {"resources": {"GPU": 0.8}}, "proposer": {"resources": {"GPU": 0.2}}}, [0.72, 0.18]),
+        ({"scorer": {"resources": {"GPU": 0.5}}, "gpu_memory_utilization": 0.3}, [0.3, 0.3]),
+        ({"tensor_parallel_size": 2, "proposer": {"device_options": {"gpu_memory_utilization": 1}}}, [0.9, 1]),
+    ],
+)
+def test_each_process_gets_its_share_of_a_gpus_memory(plan, options, expected):
+    made = plan(**options)
+    shares = [model.device_options["gpu_memory_utilization"] for model in (made.target, made.roles[-1].spec.model)]
+    assert shares == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("placement", "expected"), [("auto", [11, 5]), ("local", [11, 5]), ("split", [None, None])])

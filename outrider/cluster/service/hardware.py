@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 Part = TypeVar("Part", bound=BaseModel)
 Role = TypeVar("Role", bound=RoleConfig)
 
+_SHARE = "gpu_memory_utilization"
+
 
 @dataclass(frozen=True)
 class Node:
@@ -46,6 +48,9 @@ def settle(config: Config, cluster: Cluster) -> Config:
             scorer = _changed(scorer, resources=cards | scorer.resources)
         if cluster is None:
             _check_enough_cards([scorer, proposer] if placement == "split" else [scorer])
+    scorer = _with_memory_share(scorer, scorer)
+    is_beside = placement != "split" and proposer.device == scorer.device
+    proposer = _with_memory_share(proposer, scorer if is_beside else proposer)
     max_rows = config.max_num_batched_tokens or _family_of(scorer).max_num_batched_tokens
     return _changed(config, scorer=scorer, proposer=proposer, placement=placement, max_num_batched_tokens=max_rows)
 
@@ -55,8 +60,8 @@ def _scorer(config: Config, cluster: Cluster) -> ScorerConfig:
     family = _family_of(scorer)
     if config.tensor_parallel_size > 1 and "tensor_parallel_size" in family.lacks:
         raise ConfigError(f"tensor_parallel_size must be 1 on the device {scorer.device}")
-    if (share := config.gpu_memory_utilization) and family.sizes_cache_by_share:
-        return _changed(scorer, device_options=scorer.device_options | {"gpu_memory_utilization": share})
+    if (share := config.gpu_memory_utilization) and family.memory_share:
+        return _changed(scorer, device_options=scorer.device_options | {_SHARE: share})
     if share:  # no error, so that a script for vLLM runs anywhere
         logger.warning("gpu_memory_utilization has no effect on the device %s", scorer.device)
     return scorer
@@ -138,6 +143,16 @@ def _with_cards(role: Role, name: str, beside: Sequence[RoleConfig], num_shards:
     others = [each.device_options for each in beside if each.device == role.device]
     per_shard = family.cards_for([role.device_options, *others])
     return _changed(role, resources=role.resources | {family.resource: num_shards * per_shard})
+
+
+def _with_memory_share(role: Role, owner: RoleConfig) -> Role:
+    """The share is that of a process, and `owner` is the role that reserves its card."""
+    family = _family_of(role)
+    if not family.memory_share or _SHARE in role.device_options:
+        return role
+    fraction = min(1, owner.resources.get(family.resource or "") or 1)
+    share = owner.device_options.get(_SHARE, fraction * family.memory_share)
+    return _changed(role, device_options=role.device_options | {_SHARE: share})
 
 
 def _check_enough_cards(roles: list[ScorerConfig | ProposerConfig]) -> None:

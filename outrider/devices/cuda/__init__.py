@@ -10,6 +10,8 @@ from pathlib import Path
 
 from outrider.devices.family import Family
 
+MEMORY_SHARE = 0.9
+
 
 def _is_built_for_gpus() -> bool:
     """Reads torch's record of its build, which takes no time, unlike importing it."""
@@ -56,7 +58,7 @@ FAMILY = Family(
     _find_obstacle,
     has_divisible_cards=True,
     ray_environment=_ray_environment,
-    sizes_cache_by_share=True,
+    memory_share=MEMORY_SHARE,
     torch_device="cuda",
     max_num_batched_tokens=2048,
 )

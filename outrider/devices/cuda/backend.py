@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 import psutil
 import torch
 import triton
+from pydantic import Field
 from torch import Tensor, distributed, nn
 
-from outrider.devices.cuda import layers
+from outrider.devices.cuda import MEMORY_SHARE, layers
 from outrider.devices.cuda.cache import BLOCK_SIZE, CudaCache, block_bytes
 from outrider.devices.cuda.fused import FusedPass, can_fuse
 from outrider.devices.cuda.kernels.common import IS_INTERPRETED, IS_ROCM
 from outrider.devices.cuda.logits import CudaLogits
 from outrider.devices.cuda.states import CudaStates, state_bytes
+from outrider.devices.options import DeviceOptions
 from outrider.errors import ConfigError
 from outrider.models import collectives
 from outrider.models.backend import Activation, AttentionSpec, Backend, Forward, PagedCache
@@ -28,15 +29,12 @@ from outrider.sched.messages import Capabilities
 _OLDEST_NVIDIA = (8, 0)
 
 
-class _Options(msgspec.Struct, forbid_unknown_fields=True):
-    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.9
+class _Options(DeviceOptions):
+    gpu_memory_utilization: float = Field(default=MEMORY_SHARE, gt=0, le=1)
 
 
 def create(spec: ModelSpec, config: Any) -> Backend:
-    try:
-        options = msgspec.convert(spec.device_options, _Options)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"the options of the cuda device are wrong: {error}") from None
+    options = _Options.of(spec)
     if not IS_INTERPRETED:
         _check_cards(spec.num_shards)
     dtype = config.dtype if spec.dtype == "auto" else getattr(torch, spec.dtype)
@@ -77,7 +75,7 @@ collectives.LIBRARIES["nccl"] = _nccl
 class CudaBackend:
     """Inputs of products and the cache are of `dtype`, and all else is float32. Off a card, Triton interprets."""
 
-    cache_share = 0.8  # the rest is for a drafter on the same card
+    cache_share = 0.8  # the rest is for a drafter in the same process
 
     def __init__(
         self,
@@ -104,7 +102,8 @@ class CudaBackend:
             return psutil.virtual_memory().available
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        return max(0, free - int((1 - self._memory_share) * total) - self._working_bytes)
+        unused_share = int(self._memory_share * total) - torch.cuda.memory_reserved()  # of this process
+        return max(0, min(free, unused_share) - self._working_bytes)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
         return layers.Linear.of(self.device, weight, bias, self._dtype, self._int8)

@@ -1,5 +1,6 @@
 """`outrider check` on a bare machine, and the suite's power to find faults."""
 
+import copy
 import importlib.metadata
 import json
 import re
@@ -16,7 +17,7 @@ from typer.testing import CliRunner
 
 from outrider import ConfigError
 from outrider.cluster.check import run, shapes, timing
-from outrider.cluster.check.subject import NonconformityError, Subject
+from outrider.cluster.check.subject import NonconformityError, NotApplicableError, Subject, ask, case, expect_near
 from outrider.cluster.check.suite import CHECKS
 from outrider.cluster.check.tiny import load_stock
 from outrider.cluster.cli import app
@@ -148,6 +149,32 @@ def test_other_noise_than_the_cpus_is_no_near_tie(subject, monkeypatch):
     monkeypatch.setattr(subject.plain, "generate", reseeded)
     with pytest.raises(NonconformityError, match="no near-tie"):
         CHECKS["sampling"](subject)
+
+
+def test_a_wrong_token_is_no_near_tie_for_having_come_earlier(subject):
+    each = case(11)
+    expected = ask(subject.plain, [each])[0].outputs[0]
+    got = copy.deepcopy(expected)
+    got.token_ids[-1] = next(token for token in got.token_ids if token != got.token_ids[-1])
+    with pytest.raises(NonconformityError, match="no near-tie"):
+        expect_near(got, expected, each, subject.plain, 2e-3)
+
+
+def test_the_runner_up_is_a_near_tie_just_within_its_gap(subject):
+    each = case(11, max_tokens=1)
+    expected = ask(subject.plain, [each])[0].outputs[0]
+    (_, best), (token, second) = sorted(expected.logprobs[0].items(), key=lambda item: item[1].rank)
+    got, gap = copy.deepcopy(expected), best.logprob - second.logprob
+    got.token_ids[0] = token
+    expect_near(got, expected, each, subject.plain, 1.1 * gap)
+    with pytest.raises(NonconformityError, match="no near-tie"):
+        expect_near(got, expected, each, subject.plain, 0.9 * gap)
+
+
+def test_real_sizes_are_skipped_without_a_card(subject):
+    subject.family = Family("GPU")
+    with pytest.raises(NotApplicableError, match="without a card"):
+        CHECKS["real_sizes"](subject)
 
 
 def test_what_a_family_lacks_it_must_refuse(subject):

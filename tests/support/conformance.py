@@ -8,8 +8,10 @@ import pytest
 from outrider.cluster.check.subject import NotApplicableError, Subject
 from outrider.cluster.check.suite import CHECKS
 
+QUICK = [name for name in CHECKS if name != "real_sizes"]
 
-def conformance(device, names=CHECKS, dtypes=("float32",), inapplicable=(), **options):
+
+def conformance(device, names=QUICK, dtypes=("float32",), inapplicable=(), **options):
     """A fixture, to be named `subject`, and a test for each check. `options` go to every `LLM`.
 
     No check is skipped: just those in `inapplicable` must say that they have nothing to try.

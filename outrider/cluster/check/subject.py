@@ -22,7 +22,9 @@ from outrider.sampling_params import SamplingParams
 from outrider.sched.messages import Capabilities
 
 _CONTEXT = 320
-_OVERRIDES: dict[str, dict[str, Any]] = {
+_OVERRIDES: dict[str, dict[str, Any]] = {  # by family, or family-variant
+    "llama-wide": {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "head_dim": 128}
+    | {"vocab_size": 17000, "max_position_embeddings": 2048, "initializer_range": 0.04},  # the same spread of logits
     "qwen3_next": {"num_experts_per_tok": 3},  # all of them, since rounding could change a choice
     "bamba": {"mamba_n_groups": 1},  # older transformers normalize over several groups at once
 }
@@ -82,7 +84,7 @@ class Subject(contextlib.AbstractContextManager["Subject"]):
         if (family, noise) not in self._models:
             folder = self._folder / f"{family}-{self.dtype}-{noise}"
             self._models[family, noise] = tiny.save_model(
-                folder, family, self.dtype, noise=noise, **_OVERRIDES.get(family, {})
+                folder, family.partition("-")[0], self.dtype, noise=noise, **_OVERRIDES.get(family, {})
             )
         return self._models[family, noise]
 
@@ -120,7 +122,7 @@ class Subject(contextlib.AbstractContextManager["Subject"]):
         """Sent together, the requests get the replies that each gets alone from a plain engine."""
         outputs = ask(llm, cases)
         for each, output in zip(cases, outputs, strict=True):
-            expected = ask(plain, [each])[0].outputs[0] if plain else self.plain_reply(each)
+            expected = self.plain_reply(each, plain or self.plain)
             if self.capabilities.is_invariant:
                 got = output.outputs[0]
                 expect(got.token_ids == expected.token_ids, f"{got.token_ids} is not the plain {expected.token_ids}")
@@ -129,10 +131,10 @@ class Subject(contextlib.AbstractContextManager["Subject"]):
                 expect_near(output.outputs[0], expected, each, plain or self.plain, tolerance_of(llm))
         return outputs
 
-    def plain_reply(self, each: Case) -> CompletionOutput:
-        if repr(each) not in self._plain_replies:
-            self._plain_replies[repr(each)] = ask(self.plain, [each])[0].outputs[0]
-        return self._plain_replies[repr(each)]
+    def plain_reply(self, each: Case, plain: LLM) -> CompletionOutput:
+        if (key := repr((plain.info.config, each))) not in self._plain_replies:
+            self._plain_replies[key] = ask(plain, [each])[0].outputs[0]
+        return self._plain_replies[key]
 
 
 def tolerance_of(llm: LLM) -> float:
@@ -143,12 +145,18 @@ def tolerance_of(llm: LLM) -> float:
 def expect_near(got: CompletionOutput, expected: CompletionOutput, each: Case, source: LLM, tolerance: float) -> None:
     """The replies may part only at a near-tie, which is where a small bias makes `source` choose the other token."""
     prompt, params = each
+    bias = params.logit_bias or {}
+
+    def is_reached(tokens: list[int], token: int, change: float) -> bool:
+        nudge = {"logit_bias": bias | {token: bias.get(token, 0) + change}, "max_tokens": len(tokens)}
+        return ask(source, [(prompt, params.model_copy(update=nudge))])[0].outputs[0].token_ids == tokens
+
     for index, (token, other) in enumerate(zip(got.token_ids, expected.token_ids, strict=False)):
         if token != other:
-            bias = params.logit_bias or {}
-            nudge = {"logit_bias": bias | {token: bias.get(token, 0) + tolerance}, "max_tokens": index + 1}
-            nudged = ask(source, [(prompt, params.model_copy(update=nudge))])[0].outputs[0]
-            expect(token in nudged.token_ids, f"{got.token_ids} leaves {expected.token_ids} where there is no near-tie")
+            # A bias acts at every position, so either one may upset an earlier near-tie.
+            so_far = got.token_ids[: index + 1]
+            is_tie = is_reached(so_far, token, tolerance) or is_reached(so_far, other, -tolerance)
+            expect(is_tie, f"{got.token_ids} leaves {expected.token_ids} where there is no near-tie")
             return
         assert got.logprobs and expected.logprobs
         distance = abs(got.logprobs[index][token].logprob - expected.logprobs[index][token].logprob)

@@ -1,4 +1,4 @@
-"""The checks. Each takes a few dozen passes of a tiny model, so that an interpreter can run it."""
+"""The checks. All but `real_sizes` take a few dozen passes of a tiny model, so that an interpreter can run them."""
 
 import functools
 import importlib.util
@@ -11,6 +11,7 @@ import torch
 from outrider.cluster.check import tiny
 from outrider.cluster.check.scripted import cheap_rows, drafting_from
 from outrider.cluster.check.subject import (
+    Case,
     NotApplicableError,
     Subject,
     ask,
@@ -143,16 +144,20 @@ def rollback(subject: Subject, family: str = "llama", **options: Any) -> None:
 
 
 def trees(subject: Subject) -> None:
+    _verify_trees(subject, _GREEDY, subject.plain, max_num_batched_tokens=6)
+
+
+def _verify_trees(subject: Subject, each: Case, plain: LLM, **options: Any) -> None:
     """The right guess is always the second child, so that every accepted row has to move in the cache."""
-    reply = subject.plain_reply(_GREEDY).token_ids
+    reply = subject.plain_reply(each, plain).token_ids
 
     def script(so_far: list[int]) -> list[int]:
         is_right = so_far == reply[: len(so_far)] != reply
         return [(reply[len(so_far)] + 1) % tiny.VOCAB_SIZE, reply[len(so_far)]] if is_right else []
 
-    adaptive: dict[str, Any] = {"speculative_config": {"num_speculative_tokens": 4}, "max_num_batched_tokens": 6}
-    with drafting_from(script), cheap_rows(), subject.engine(**adaptive) as llm:
-        subject.expect_plain(llm, [_GREEDY])
+    adaptive = {"num_speculative_tokens": 4}
+    with drafting_from(script), cheap_rows(), subject.engine(speculative_config=adaptive, **options) as llm:
+        subject.expect_plain(llm, [each], plain)
         if subject.capabilities.trees:
             _expect_accepted(llm)
 
@@ -184,6 +189,21 @@ def grammar(subject: Subject) -> None:
         expect(re.fullmatch(pattern, output.outputs[0].text), f"{output.outputs[0].text!r} does not match {pattern}")
 
 
+def real_sizes(subject: Subject) -> None:
+    """Kernels split wide products, long texts, large vocabularies and tall batches, which tiny models never have."""
+    if subject.family.is_emulated:
+        raise NotApplicableError("it is too slow without a card")
+    wide: dict[str, Any] = {"family": "llama-wide", "max_model_len": 1280}
+    long = case(1150)
+    crowd = [case([2 + seed], max_tokens=2, **_TRUNCATED | {"seed": seed}) for seed in range(66)]
+    with subject.engine(max_num_batched_tokens=1200, **wide) as plain:
+        expect_stock(plain, long)
+        expect_stock(plain, _SAMPLED, rank=_SAMPLED[1].top_k)
+        with subject.engine(max_num_batched_tokens=100, max_num_seqs=len(crowd) + 1, **wide) as llm:
+            subject.expect_plain(llm, [*crowd, long], plain)
+        _verify_trees(subject, long, plain, max_num_batched_tokens=100, **wide)
+
+
 CHECKS: dict[str, Callable[[Subject], None]] = {
     "greedy": greedy,
     "prompt_logprobs": prompt_logprobs,
@@ -205,4 +225,5 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
     "delta_rule_hybrid": functools.partial(recurrent, family="qwen3_next"),
     "int8": int8,
     "grammar": grammar,
+    "real_sizes": real_sizes,
 }

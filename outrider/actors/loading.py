@@ -1,20 +1,21 @@
-"""Loads a model onto its device."""
+"""Loads a model onto its device. A family's folder has either a backend for `ModelRunner`, or a runner of its own."""
 
+import functools
 import importlib.util
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from outrider import devices
 from outrider.models.checkpoint import ModelSpec
 
 if TYPE_CHECKING:
     from outrider.models.base import Runner
+    from outrider.models.collectives import ShardGroup
 
 
 def load_runner(spec: ModelSpec, fit_context: bool = False) -> "Runner":
-    """`fit_context` is for a drafter: a `max_model_len` beyond the model's own is lowered to it and is no error.
-
-    A family's folder has either a backend for `ModelRunner`, or a runner of its own.
-    """
+    """`fit_context` is for a drafter: a `max_model_len` beyond the model's own is lowered to it and is no error."""
     # Imported here because torch takes seconds and hundreds of megabytes, which most roles never need.
     from outrider.actors.shards.leader import LeadingRunner
     from outrider.models.loading import read_config, within_own_context
@@ -22,7 +23,23 @@ def load_runner(spec: ModelSpec, fit_context: bool = False) -> "Runner":
 
     config = read_config(spec)
     spec = within_own_context(spec, config) if fit_context else spec
-    if importlib.util.find_spec(own := f"{devices.__name__}.{spec.device}.runner"):
-        return importlib.import_module(own).create(spec, config, is_drafter=fit_context)
-    runner_class = LeadingRunner if spec.num_shards > 1 else ModelRunner
-    return runner_class(spec, config, devices.load_backend(spec, config))
+    if spec.num_shards > 1 and "tensor_parallel_size" not in devices.FAMILIES[spec.device].lacks:
+        return LeadingRunner(spec, config, *prepare_shard(spec, config))
+    if own := _own_runner(spec):
+        return own.create(spec, config, is_drafter=fit_context)
+    return ModelRunner(spec, config, devices.load_backend(spec, config))
+
+
+def prepare_shard(spec: ModelSpec, config: Any) -> tuple[str, Callable[["ShardGroup"], "Runner"]]:
+    """Checks the device. Gives the name of its collectives, and what loads a shard that has joined its group."""
+    from outrider.models.runner import ModelRunner
+
+    if own := _own_runner(spec):
+        return own.prepare_shard(spec, config)
+    backend = devices.load_backend(spec, config)
+    return backend.collectives, functools.partial(ModelRunner, spec, config, backend)
+
+
+def _own_runner(spec: ModelSpec) -> ModuleType | None:
+    name = f"{devices.__name__}.{spec.device}.runner"
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None

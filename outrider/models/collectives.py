@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 from outrider.errors import ShardLostError
 
 PATIENCE = timedelta(minutes=5)  # for a shard that is slow to load, or frozen; a dead one is noticed at once
+_INT32_LIMIT = 1 << 31
 
 
 def _gloo(store: Any, rank: int, size: int) -> tuple[Any, torch.device]:
@@ -32,6 +33,7 @@ class ShardGroup:
         self.size = size
         self._group, self._device = LIBRARIES[library](distributed.FileStore(store_path, size), rank, size)
 
+    @torch.compiler.disable  # a compiled layer stops here, and goes on with the parts
     def gather(self, part: Tensor) -> list[Tensor]:
         """Every shard's tensor, in rank order. All have one shape."""
         parts = [part.new_empty(part.shape) for _ in range(self.size)]
@@ -49,4 +51,7 @@ class ShardGroup:
         return total
 
     def least(self, value: int) -> int:
-        return min(map(int, self.gather(torch.tensor([value], device=self._device))))
+        """It travels in two halves, since some cards have no 64-bit integers."""
+        halves = torch.tensor(divmod(value, _INT32_LIMIT), dtype=torch.int32).to(self._device)
+        high, low = min(part.cpu().tolist() for part in self.gather(halves))
+        return high * _INT32_LIMIT + low

@@ -16,14 +16,6 @@ from tests.support.vendors import FEW_BUCKETS
 TEXT = random_prompt(40)["prompt_token_ids"]
 
 
-@pytest.fixture
-def card():
-    from habana_frameworks.torch import card
-
-    card.forget()
-    return card
-
-
 def runner_of(folder, options=FEW_BUCKETS, **fields):
     fields = {"device": "hpu", "max_model_len": 64, "max_num_batched_tokens": 64} | fields
     return load_runner(ModelSpec(Checkpoint.resolve(folder), device_options=options, **fields))
@@ -108,7 +100,7 @@ def test_rotary_angles_that_stock_chooses_by_the_positions_are_fixed(tiny_model)
     [
         ("mixtral", {}, r"\(mixtral\) on hpu: it is a mixture of experts"),
         ("lfm2", {}, "recurrent"),
-        ("llama", {"num_shards": 2}, "tensor_parallel_size"),
+        ("llama", {"num_shards": 2}, "tensor_parallel_size is 2, and this process sees 1 Gaudi"),
         ("llama", {"options": {"buckets": [1]}}, "device_options for hpu: buckets"),
         ("llama", {"options": {"row_buckets": [0]}}, "row_buckets"),
         ("llama", {"kv_cache_memory_bytes": 10**9}, "too little memory"),

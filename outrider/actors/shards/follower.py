@@ -8,8 +8,8 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
+from outrider.actors.loading import prepare_shard
 from outrider.actors.shards import orders
-from outrider.devices import load_backend
 from outrider.errors import Failure
 
 
@@ -38,15 +38,12 @@ def _follow(leader: Connection, inbox: queue.SimpleQueue[bytes]) -> None:
     # These take seconds, in which the leader must already be watched.
     from outrider.models.collectives import ShardGroup
     from outrider.models.loading import read_config
-    from outrider.models.runner import ModelRunner
 
     load = orders.decode(inbox.get())
     assert isinstance(load, orders.Load)
-    config = read_config(load.model)
-    backend = load_backend(load.model, config)
+    library, load_shard = prepare_shard(load.model, read_config(load.model))
     leader.send_bytes(orders.encode(None))
-    group = ShardGroup(backend.collectives, load.store_path, load.rank, load.model.num_shards)
-    runner = ModelRunner(load.model, config, backend, group)
+    runner = load_shard(ShardGroup(library, load.store_path, load.rank, load.model.num_shards))
     while True:
         match orders.decode(inbox.get()):
             case orders.Move(moves):

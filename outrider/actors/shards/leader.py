@@ -1,12 +1,13 @@
 """The first shard. It starts the others, has them repeat what it does, and ends them all if one fails."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
@@ -15,19 +16,20 @@ import msgspec
 
 from outrider.actors.shards import orders
 from outrider.errors import Failure, ShardLostError
-from outrider.models.backend import Backend
+from outrider.models.base import Runner
 from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.collectives import ShardGroup
 from outrider.models.reduction import Logits
-from outrider.models.runner import ModelRunner
 from outrider.models.sharding import read_plan
 
 _LAST_WORDS_SECONDS = 0.2
 
 
-class LeadingRunner(ModelRunner):
-    def __init__(self, spec: ModelSpec, config: Any, backend: Backend) -> None:
+class LeadingRunner(Runner):
+    """Stands before the first shard's own runner, of any family."""
+
+    def __init__(self, spec: ModelSpec, config: Any, library: str, load_shard: Callable[[ShardGroup], Runner]) -> None:
         read_plan(config, spec.num_shards)  # refuses a model before any process starts
         self._followers: list[_Follower] = []
         self._is_leading = False  # while loading, each shard makes the same trial passes unasked
@@ -38,25 +40,33 @@ class LeadingRunner(ModelRunner):
                 self._followers[-1].send(orders.encode(orders.Load(spec, rank, store_path)))
             for follower in self._followers:  # the rendezvous would not notice one that has died
                 follower.wait_until_ready()
-            super().__init__(spec, config, backend, ShardGroup(backend.collectives, store_path, 0, spec.num_shards))
+            self._own = own = load_shard(ShardGroup(library, store_path, 0, spec.num_shards))
+        self.card, self.capabilities, self.max_rows = own.card, own.capabilities, own.max_rows
+        self.num_blocks, self.max_idle_blocks = own.num_blocks, own.max_idle_blocks
         self._is_leading = True
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         if moves:
             with self._as_one():
                 self._tell(orders.Move(list(moves)))
-                super().move(moves)
+                self._own.move(moves)
 
     def forward(self, spans: list[Span]) -> Logits:
-        if not self._is_leading:
-            return super().forward(spans)
         with self._as_one():
             self._tell(orders.Pass([dataclasses.replace(span, wanted=()) for span in spans]))
-            return super().forward(spans)
+            return self._own.forward(spans)
+
+    def measure_passes(self) -> dict[int, float]:
+        """The family chooses the passes, by this shard's clock, so the followers must be told of each."""
+        led: Any = copy.copy(self._own)
+        led.forward = self.forward
+        return led.measure_passes()
 
     def close(self) -> None:
         for follower in self._followers:
             follower.end()
+        if self._is_leading:
+            self._own.close()
 
     def _tell(self, order: orders.Order) -> None:
         data = orders.encode(order)
@@ -69,11 +79,12 @@ class LeadingRunner(ModelRunner):
         try:
             yield
         except Exception as error:
-            is_own = not isinstance(error, ShardLostError)
-            causes = [] if is_own else [cause for each in self._followers if (cause := each.cause_of_end())]
-            self.close()
-            if is_own and not self._is_leading:
+            if not (self._is_leading or isinstance(error, ShardLostError)):
+                self.close()
                 raise
+            # Whatever the error, since a replayed graph reports a lost shard in its vendor's way.
+            causes = [cause for each in self._followers if (cause := each.cause_of_end())]
+            self.close()
             raise ShardLostError(f"the scorer's shards have stopped: {'; '.join(causes) or error}") from error
 
 

@@ -9,5 +9,5 @@ FAMILY = Family(
     count_cards=lambda: count_accel_nodes(_DRIVER) if is_importable(_PACKAGE) else 0,
     find_obstacle=lambda: None if is_importable(_PACKAGE) else f"Intel's {_PACKAGE} is not installed",
     torch_device="hpu",
-    lacks=("int8", "recurrent", "tensor_parallel_size"),
+    lacks=("int8", "recurrent"),
 )

@@ -98,8 +98,7 @@ class Decoder(nn.Module):
                 if type(child).__name__.endswith("RotaryEmbedding"):
                     setattr(parent, name, _Rotations(child, max_positions))
         self.stock.config._attn_implementation = _ATTENTION
-        self._key_shapes: dict[nn.Module, tuple[int, int]] = {}
-        self._trace()
+        self.trace(torch.zeros(1, 1, dtype=torch.int32))
 
     @property
     def slot_values(self) -> int:
@@ -126,8 +125,9 @@ class Decoder(nn.Module):
         outputs = self.stock(inputs_embeds=embedded, position_ids=positions, use_cache=False, outrider_paging=paging)
         return outputs.last_hidden_state
 
-    def _trace(self) -> None:
-        """Learns the attention layers from what the model passes to them."""
+    def trace(self, zero: Tensor) -> None:
+        """Learns the attention layers from what the model passes to them. `zero` is [1, 1], beside the weights."""
+        self._key_shapes: dict[nn.Module, tuple[int, int]] = {}
         windows = set()
 
         def record(module: nn.Module, key: Tensor, value: Tensor, window: int | None) -> None:
@@ -136,8 +136,7 @@ class Decoder(nn.Module):
             self._key_shapes[module] = key.shape[1], key.shape[3]
             windows.add(window)
 
-        first = torch.zeros(1, 1, dtype=torch.int32)
-        self._hidden_size = self._decode(first, first, record).shape[-1]
+        self._hidden_size = self._decode(zero, zero, record).shape[-1]
         if not self._key_shapes:
             raise ConfigError("it does not use transformers' attention interface")
         config = self.stock.config

@@ -1,9 +1,11 @@
-"""A model on one Gaudi card, with a paged cache. Every shape that a step can take is built at the start."""
+"""A model, or a shard of one, on a Gaudi card with a paged cache. Every shape of a step is built at the start."""
 
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import nn
@@ -17,7 +19,9 @@ from outrider.devices.hpu.options import HpuOptions
 from outrider.errors import ConfigError
 from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
+from outrider.models.collectives import LIBRARIES, ShardGroup
 from outrider.models.loading import load_model, read_card
+from outrider.models.sharding import shard_model
 from outrider.sched.messages import Capabilities
 
 logger = logging.getLogger(__name__)
@@ -29,18 +33,18 @@ class HpuRunner(CompiledRunner):
     draft_rows = 8
 
     @torch.no_grad()
-    def __init__(self, spec: ModelSpec, config: Any, is_drafter: bool) -> None:
-        options = HpuOptions.of(spec)
-        if misfit := find_misfit(spec, config, is_drafter) or _find_experts(config):
-            raise refusal(spec, config, misfit)
-        self._bridge = bridge = Bridge()
+    def __init__(self, spec: ModelSpec, config: Any, bridge: Bridge, group: ShardGroup | None = None) -> None:
+        """With a group this is one shard, and the others must make the same calls."""
+        options, self._bridge = HpuOptions.of(spec), bridge
         self.card, self.max_rows = read_card(spec, config), spec.max_num_batched_tokens
-        self._check_weights_fit(spec, config, bridge.free_bytes())
+        self._check_weights_fit(spec, config, spec.num_shards * bridge.free_bytes())
         model = load_model(spec, config)
         if spec.dtype == "float32":
             model.float()
         dtype, mode = model.dtype, "lazy" if bridge.is_lazy else "eager"
         numeric_class = f"hpu/{bridge.card_name}/{mode}/{str(dtype).removeprefix('torch.')}"
+        if group:
+            numeric_class += f"/{group.size} shards"
         self.capabilities = Capabilities(numeric_class, options.block_size, trees=True, is_invariant=False)
         # Beyond its context, a request has slots for the guesses of a tree.
         max_slots = self.card.max_model_len + self.max_rows
@@ -53,16 +57,21 @@ class HpuRunner(CompiledRunner):
         }
         try:
             decoder = Decoder(model, self.card.max_model_len)
+            if group:
+                shard_model(model, group)
         except (ConfigError, TypeError, AttributeError) as error:
             raise refusal(spec, config, error) from error
         linear = model.get_output_embeddings()
         bridge.place(nn.ModuleList([decoder, linear]))
-        block_bytes = options.block_size * decoder.slot_values * dtype.itemsize
+        if group:  # the plan decides which heads are left, and only on the card can a shard run
+            decoder.trace(bridge.upload(np.zeros((1, 1), np.int32)))
+        block_bytes = options.block_size * decoder.slot_values * dtype.itemsize * spec.num_shards
         self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes
-        self.num_blocks = self._size_cache(spec, block_bytes, bridge.free_bytes())
+        free = bridge.free_bytes()
+        self.num_blocks = self._size_cache(spec, block_bytes, group.size * group.least(free) if group else free)
         caches = decoder.allocate((self.num_blocks + 1) * options.block_size, self._spare_row + 1)
         self._head = bridge.prepare(Head(linear, config.get_text_config(), decoder.hidden))
-        self._decoder, self._mover = bridge.prepare(decoder), bridge.prepare(Mover(caches))
+        self._decoder, self._mover = bridge.prepare(decoder, has_collectives=bool(group)), bridge.prepare(Mover(caches))
         self._warm_up()
         if fault := self._find_fault(lambda text: expected[tuple(text)]):
             raise refusal(spec, config, fault)
@@ -107,5 +116,19 @@ def _find_experts(config: Any) -> str | None:
     return "it is a mixture of experts, whose shapes depend on the tokens" if any(counts) else None
 
 
+def _open_bridge(spec: ModelSpec, config: Any, is_drafter: bool) -> Bridge:
+    whole = msgspec.structs.replace(spec, num_shards=1)  # `read_plan` judges the split
+    if misfit := find_misfit(whole, config, is_drafter) or _find_experts(config):
+        raise refusal(spec, config, misfit)
+    return Bridge()
+
+
 def create(spec: ModelSpec, config: Any, is_drafter: bool) -> HpuRunner:
-    return HpuRunner(spec, config, is_drafter)
+    return HpuRunner(spec, config, _open_bridge(spec, config, is_drafter))
+
+
+def prepare_shard(spec: ModelSpec, config: Any) -> tuple[str, Callable[[ShardGroup], HpuRunner]]:
+    bridge = _open_bridge(spec, config, is_drafter=False)
+    bridge.check_shards(spec.num_shards)
+    LIBRARIES["hccl"] = bridge.join
+    return "hccl", functools.partial(HpuRunner, spec, config, bridge)

@@ -1,5 +1,6 @@
 """Tensors on the card. Every operation on one is checked, and each new combination of shapes is counted."""
 
+import os
 from collections import Counter
 
 import torch
@@ -10,16 +11,27 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 built = Counter()  # what a real card would have had to compile
 copies_to_host = Counter()
 recording = None  # the operations of an HPU graph, while one is captured
+module = None  # the one that this process has taken
 _recipes = set()
 _DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}  # tensor indexing has the first
 
 
 def forget():
+    global module
+    module = None
     _recipes.clear()
     built.clear()
 
 
+def acquire():
+    """The first use takes the named module, or else any. Here that is the last, which is no first rank's."""
+    global module
+    module = module or os.environ.get("HLS_MODULE_ID") or os.environ.get("HABANA_VISIBLE_MODULES", "0").split(",")[-1]
+    return module
+
+
 def upload(tensor):
+    acquire()
     _check_width("a copy to the card", [tensor])
     return CardTensor(tensor.detach().clone())
 

@@ -15,10 +15,11 @@ def is_available():
 
 
 def is_initialized():
-    return False
+    return card.module is not None
 
 
 def get_device_name():
+    card.acquire()
     return "STAND-IN"
 
 
@@ -27,6 +28,7 @@ def synchronize():
 
 
 def mem_get_info():
+    card.acquire()
     return MEMORY_BYTES, MEMORY_BYTES
 
 

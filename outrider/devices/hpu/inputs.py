@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outrider.devices.buckets import Piece, Shape, padded
+from outrider.models.batch import collapse_moves
 
 
 class PassInputs(NamedTuple):
@@ -33,8 +34,7 @@ def pass_inputs(shape: Shape, pieces: Sequence[Piece], block_size: int, spare_bl
     for index, piece in enumerate(pieces):
         span, slots, count = piece.span, np.array(piece.slots), len(piece.rows)
         trunk, slot_positions = span.num_slots - len(span.tree), inputs.slot_positions[index]
-        for slot, parent in zip(range(trunk, piece.slots.stop), span.tree, strict=False):
-            slot_positions[slot] = slot_positions[parent] + 1 if parent >= trunk else trunk
+        slot_positions[trunk : piece.slots.stop] = span.tree_positions()[: max(0, piece.slots.stop - trunk)]
         inputs.positions[index, :count] = slot_positions[slots]
         inputs.addresses[index, :count] = inputs.blocks[index, slots // block_size] * block_size + slots % block_size
         for row, place in piece.wanted():
@@ -47,8 +47,5 @@ def pass_inputs(shape: Shape, pieces: Sequence[Piece], block_size: int, spare_bl
 
 
 def move_inputs(moves: Sequence[tuple[int, int]], size: int, spare_address: int) -> np.ndarray:
-    """[2, size]: the sources and targets of copies made all at once, with the effect of `moves` made in order."""
-    source_of: dict[int, int] = {}
-    for source, target in moves:
-        source_of[target] = source_of.get(source, source)
-    return padded([list(source_of.values()), list(source_of)], (2, size), spare_address, np.int32)
+    """[2, size]: sources and targets."""
+    return padded(collapse_moves(moves), (2, size), spare_address, np.int32)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from outrider.errors import ConfigError
+from outrider.models import layer_types
 from outrider.models.layout import logit_scale
 from outrider.models.swapping import RotaryTable
 
@@ -139,9 +140,7 @@ class Decoder(nn.Module):
         self._hidden_size = self._decode(zero, zero, record).shape[-1]
         if not self._key_shapes:
             raise ConfigError("it does not use transformers' attention interface")
-        config = self.stock.config
-        may_slide = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-        if may_slide and hasattr(type(config), "sliding_window") and config.sliding_window and not any(windows):
+        if layer_types.sliding_window(self.stock.config) and not any(windows):
             raise ConfigError("it does not pass its sliding window to its attention")
 
 

@@ -22,7 +22,7 @@ def find_misfit(spec: ModelSpec, config: Any, is_drafter: bool) -> str | None:
         return f"it has {' and '.join(sorted(others))} layers"
     if spec.quantization and not is_drafter:
         return f"the device has no {spec.quantization} quantization"
-    return "the device needs tensor_parallel_size = 1" if spec.num_shards > 1 else None
+    return None
 
 
 def refusal(spec: ModelSpec, config: Any, reason: object) -> ConfigError:

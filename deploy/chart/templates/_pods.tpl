@@ -36,6 +36,8 @@ capabilities: {drop: [ALL]}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 {{- /* Or else `ray start` would report that the statistics are off. */}}
 - {name: RAY_USAGE_STATS_REPORT_URL, value: ""}
+{{- /* gRPC's fork handlers sometimes crash the process that Ray starts for a new client. */}}
+- {name: GRPC_ENABLE_FORK_SUPPORT, value: "0"}
 {{- /* The vendors' images have their own patch releases of Python. */}}
 - {name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL, value: minor}
 {{- end }}

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import ray
+import tenacity
 from huggingface_hub import constants as hub
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
@@ -69,7 +70,7 @@ class _Session:
         self._is_ours, self._address = True, address
         try:
             if address and address != "local":
-                ray.init(address, logging_level=logging.WARNING)
+                _join(address)
             else:
                 self._start_private()
         except BaseException as error:
@@ -98,6 +99,14 @@ class _Session:
             )
 
 
+# The process that Ray Client's server forks for a new client sometimes crashes in gRPC's fork handlers.
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(ConnectionAbortedError), stop=tenacity.stop_after_attempt(3), reraise=True
+)
+def _join(address: str) -> None:
+    ray.init(address, logging_level=logging.WARNING)
+
+
 def private_environment(home: Path) -> dict[str, str]:
     """For Ray processes that address nothing outside this machine and write nothing into the user's home."""
     # Without this file, Ray's head asks the cloud metadata addresses which provider it is on.
@@ -112,6 +121,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "",  # `ray start` would otherwise report that the statistics are off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "GRPC_ENABLE_FORK_SUPPORT": "0",  # see `_join`
         "RAY_worker_niceness": "0",  # at Ray's 15, any busy program would starve the scorer
     }
 

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from torch import nn
@@ -117,8 +116,7 @@ def _find_experts(config: Any) -> str | None:
 
 
 def _open_bridge(spec: ModelSpec, config: Any, is_drafter: bool) -> Bridge:
-    whole = msgspec.structs.replace(spec, num_shards=1)  # `read_plan` judges the split
-    if misfit := find_misfit(whole, config, is_drafter) or _find_experts(config):
+    if misfit := find_misfit(spec, config, is_drafter) or _find_experts(config):
         raise refusal(spec, config, misfit)
     return Bridge()
 

@@ -110,6 +110,8 @@ class QaicRunner(CompiledRunner):
 
 
 def _find_misfit(spec: ModelSpec, config: Any, is_drafter: bool, context: int) -> str | None:
+    if spec.num_shards > 1:
+        return "the device needs tensor_parallel_size = 1, and shards by its option num_devices"
     if (window := sliding_window(config.get_text_config())) and window < context:
         return f"a cache with a sliding window wraps around and cannot be rolled back. Set max_model_len to {window}"
     if not is_drafter and config.model_type not in _TARGET_TYPES:

@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from outrider.devices.cpu.backend import CpuBackend
-from outrider.devices.cpu.kernels.isa import HAS_BF16_DOT, ISA
+from outrider.devices.cpu.backend import CAN_ROUND_INPUTS, CpuBackend
+from outrider.devices.cpu.kernels.isa import HAS_BF16_DOT, HAS_INT16_DOT, ISA
 from outrider.models.backend import AttentionSpec
 from outrider.models.batch import FlatBatch, Span
 
-ROUNDED = [False, True] if HAS_BF16_DOT else [False]
+ROUNDED = [False, True] if CAN_ROUND_INPUTS else [False]
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def test_the_forced_variant_is_in_use():
         (torch.float32, {}, 1e-6),
         (torch.float16, {}, 1e-6),
         (torch.bfloat16, {}, 1e-6),
-        (torch.bfloat16, {"bfloat16_inputs": HAS_BF16_DOT}, 3e-3),
+        (torch.bfloat16, {"rounds_inputs": CAN_ROUND_INPUTS}, 3e-3 if HAS_BF16_DOT else 2e-4),
         (torch.bfloat16, {"int8": True}, 1.2e-2),
     ],
 )
@@ -68,7 +68,21 @@ def test_twelve_bit_weights_lose_nothing(spread):
     """A wide spread of exponents overflows the palettes of some blocks, or of all."""
     weight = (torch.randn(70, 200) * 2 ** (spread * (2 * torch.rand(70, 200) - 1))).bfloat16()
     weight[3, 5], weight[40, :64] = 3e38, 0
-    assert torch.equal(CpuBackend(2, bfloat16_inputs=True).linear(weight, None)(torch.eye(200)), weight.T.float())
+    assert torch.equal(CpuBackend(2, rounds_inputs=True).linear(weight, None)(torch.eye(200)), weight.T.float())
+
+
+@pytest.mark.skipif(not HAS_INT16_DOT, reason="only AVX2 multiplies 16-bit integers")
+def test_sixteen_bit_integers_keep_large_weights_and_never_overflow():
+    def linear(weight):
+        return CpuBackend(1, rounds_inputs=True).linear(weight.bfloat16(), None)
+
+    weight = torch.randn(40, 200).bfloat16().float()
+    read, peaks = linear(weight)(torch.eye(200)).T, weight.abs().amax(1, keepdim=True)
+    allowed = torch.where(weight.abs() >= peaks / 128, 0, peaks * 2**-15)
+    assert ((read - weight).abs() <= allowed + 2e-7 * weight.abs()).all()
+    highest = torch.full((1, 64), 255 / 256)
+    assert linear(highest)(torch.ones(1, 64)).item() == pytest.approx(63.75, rel=1e-3)
+    assert linear(highest)(torch.full((1, 64), torch.nan)).isnan().all()
 
 
 def test_an_outlier_does_not_drown_the_other_int8_inputs():

@@ -11,7 +11,7 @@ from outrider.devices.cpu import cache, memory
 from outrider.devices.cpu.fused import FusedPass, can_fuse
 from outrider.devices.cpu.kernels import formats, rowwise
 from outrider.devices.cpu.kernels.attention import PAGE_TOKENS
-from outrider.devices.cpu.kernels.isa import HAS_BF16_DOT, ISA
+from outrider.devices.cpu.kernels.isa import HAS_BF16_DOT, HAS_INT16_DOT, ISA
 from outrider.devices.cpu.kernels.program import Team
 from outrider.devices.cpu.layers import Linear, Rowwise, padded_floats
 from outrider.devices.cpu.states import CpuStates, state_bytes
@@ -21,6 +21,9 @@ from outrider.models.layout import DecoderLayout
 from outrider.models.recurrence import Recurrence, StateCache
 from outrider.sched.messages import Capabilities
 
+CAN_ROUND_INPUTS = HAS_BF16_DOT or HAS_INT16_DOT
+_ROUNDED_WEIGHTS = formats.PALETTE_DOT if HAS_BF16_DOT else formats.INT16_DOT
+_ROUNDED_KEYS = formats.BFLOAT16_DOT if HAS_BF16_DOT else formats.BFLOAT16
 _WIDENED = {torch.float32: formats.FLOAT32, torch.float16: formats.FLOAT16, torch.bfloat16: formats.BFLOAT16}
 _ACTIVATIONS = {
     "silu": rowwise.SILU,
@@ -35,19 +38,19 @@ _ACTIVATIONS = {
 def create(spec: ModelSpec, config: Any) -> Backend:
     is_bfloat16 = spec.dtype == "bfloat16" or (spec.dtype == "auto" and config.dtype == torch.bfloat16)
     num_threads = max(1, (spec.num_threads or joblib.cpu_count(only_physical_cores=True)) // spec.num_shards)
-    return CpuBackend(num_threads, is_bfloat16 and HAS_BF16_DOT, spec.quantization == "int8")
+    return CpuBackend(num_threads, is_bfloat16 and CAN_ROUND_INPUTS, spec.quantization == "int8")
 
 
 class CpuBackend:
     collectives = "gloo"
 
-    def __init__(self, num_threads: int, bfloat16_inputs: bool = False, int8: bool = False) -> None:
+    def __init__(self, num_threads: int, rounds_inputs: bool = False, int8: bool = False) -> None:
         self._team = Team(num_threads)
         self._arena = memory.Arena()
-        self._bfloat16_inputs = bfloat16_inputs
+        self._rounds_inputs = rounds_inputs
         self._int8 = int8
-        self._key_format = formats.BFLOAT16_DOT if bfloat16_inputs else formats.FLOAT32
-        precision = ("int8+" if int8 else "") + ("bfloat16" if bfloat16_inputs else "float32")
+        self._key_format = _ROUNDED_KEYS if rounds_inputs else formats.FLOAT32
+        precision = ("int8+" if int8 else "") + ("bfloat16" if rounds_inputs else "float32")
         self.capabilities = Capabilities(f"cpu/{ISA.name}/{precision}", block_size=PAGE_TOKENS, trees=True)
 
     def free_bytes(self) -> int:
@@ -56,8 +59,8 @@ class CpuBackend:
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
         if self._int8:
             format_ = formats.INT8_DOT
-        elif self._bfloat16_inputs and weight.dtype == torch.bfloat16:
-            format_ = formats.PALETTE_DOT
+        elif self._rounds_inputs and weight.dtype == torch.bfloat16:
+            format_ = _ROUNDED_WEIGHTS
         else:
             format_ = _WIDENED[weight.dtype]
         return Linear(self._team, format_, weight.detach(), bias, self._arena)

@@ -50,7 +50,8 @@ class CpuCache:
         self._memory = zero_pages(num_blocks * block_bytes(layers, key_format))
         num_pages = _num_pages(layers)
         words = self._memory.view(np.int32).reshape(num_blocks, num_pages, 2, -1)
-        self._keys = words[:, :, 0].reshape(num_blocks, num_pages, PAGE_TOKENS // PANEL, -1, PANEL)
+        steps = words.view(np.int16) if key_format == formats.BFLOAT16 else words
+        self._keys = steps[:, :, 0].reshape(num_blocks, num_pages, PAGE_TOKENS // PANEL, -1, PANEL)
         self._values = words[:, :, 1].reshape(
             num_blocks, num_pages, _padded_head_size(layers) // PANEL, PAGE_TOKENS, -1
         )

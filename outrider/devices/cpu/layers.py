@@ -68,7 +68,7 @@ class Linear(nn.Module):
         super().__init__()
         self.team = team
         self.format = format_
-        self.panels = pack_panels(weight, format_, arena)
+        self.panels, self.scales = pack_panels(weight, format_, arena)
         self._arena = arena  # the panels may point into it
         self.out_features, self.in_features = weight.shape
         self.padded_width = len(self.panels) * PANEL
@@ -104,6 +104,8 @@ def linear_call(layers: Sequence[Linear], **arguments: Any) -> Call:
     if any(layer.padded_bias is not None for layer in layers):
         biases = (np.zeros(x.padded_width, np.float32) if x.padded_bias is None else x.padded_bias for x in layers)
         arguments["bias"] = np.concatenate(list(biases))
+    if scales := [layer.scales for layer in layers if layer.scales is not None]:
+        arguments["scales"] = np.concatenate(scales)
     return Call(
         LINEAR,
         num_tasks=len(task_starts) - 1,

@@ -15,16 +15,20 @@ _CHUNK_VALUES = 1 << 19  # packed at a time, so that temporaries stay in cache
 _INVERSE_HADAMARD = torch.tensor([[(-1) ** (i & j).bit_count() / 64 for i in range(64)] for j in range(64)]).double()
 
 
-def pack_panels(weight: Tensor, format_: int, arena: Arena) -> np.ndarray:
-    """[outputs, inputs] -> bytes [panels, blocks, block], zero-padded both ways."""
+def pack_panels(weight: Tensor, format_: int, arena: Arena) -> tuple[np.ndarray, np.ndarray | None]:
+    """[outputs, inputs] -> bytes [panels, blocks, block], zero-padded both ways, and any scales of whole outputs."""
     block_values = BLOCK_STEPS * formats.VALUES_PER_STEP[format_]
     width, depth = round_up(weight.shape[0], PANEL), round_up(weight.shape[1], block_values)
     panels = arena.zeros((width // PANEL, depth // block_values, weight_block_bytes(format_)), np.uint8)
+    output_scales = []
     chunk = max(1, _CHUNK_VALUES // (depth * PANEL))
     for first in range(0, len(panels), chunk):
         out, part = torch.from_numpy(panels[first : first + chunk]), weight[first * PANEL : (first + chunk) * PANEL]
         if part.shape != (len(out) * PANEL, depth):
             part = pad(part, (0, depth - part.shape[1], 0, len(out) * PANEL - part.shape[0]))
+        if format_ == formats.INT16_DOT:
+            part, scales = _to_fixed_point(part)
+            output_scales.append(scales)
         blocks = part.contiguous().view(len(out), PANEL, -1, block_values)
         if format_ == formats.INT8_DOT:
             blocks, scales = _quantize(blocks)
@@ -36,7 +40,15 @@ def pack_panels(weight: Tensor, format_: int, arena: Arena) -> np.ndarray:
             _compress(in_order.contiguous().numpy(), out.numpy(), arena)
         else:
             out.view(step).unflatten(2, (BLOCK_STEPS, PANEL)).copy_(in_order)
-    return panels
+    return panels, torch.cat(output_scales).numpy() if output_scales else None
+
+
+def _to_fixed_point(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A power of two scales each output, so a bfloat16 weight of at least 1/128 of its largest stays exact."""
+    weight = weight.float()
+    peaks = weight.abs().amax(1).clamp_(min=1e-30)
+    scales = torch.ldexp(torch.ones_like(peaks), peaks.frexp().exponent - 15)
+    return weight.div_(scales[:, None]).round_().to(torch.int16), scales.where(peaks.isfinite(), torch.nan)
 
 
 def _compress(blocks: np.ndarray, out: np.ndarray, arena: Arena) -> None:

@@ -12,11 +12,12 @@ from numba import carray
 
 from outrider.devices.cpu.kernels.compiling import Kernel, inlined, record
 from outrider.devices.cpu.kernels.formats import (
+    BFLOAT16,
     BLOCK_HEADER,
     BLOCK_STEPS,
     FLOAT32,
     LINE,
-    WEIGHT_BYTES,
+    VALUES_PER_STEP,
     block_stride,
     count_blocks,
     divide_up,
@@ -25,7 +26,7 @@ from outrider.devices.cpu.kernels.formats import (
     rows_per_tile,
 )
 from outrider.devices.cpu.kernels.isa import MAX_ROWS, PANEL
-from outrider.devices.cpu.kernels.native import floats_at, longs_at, pointer, words_at
+from outrider.devices.cpu.kernels.native import floats_at, longs_at, pointer, shorts_at, words_at
 from outrider.devices.cpu.kernels.tile import call_tile
 from outrider.devices.cpu.kernels.vector import (
     WIDTH,
@@ -115,10 +116,13 @@ def _store_key(op: Any, key: int, page: int, token: int) -> None:
     if op.key_format != FLOAT32:
         for index in range(0, op.padded_head_size, WIDTH):
             store_bfloat16(key, index, load(key, index))
-    num_steps = op.padded_head_size * WEIGHT_BYTES[op.key_format] // 4
-    column = words_at(page + 4 * (token // PANEL * num_steps * PANEL + token % PANEL))
+    num_steps = op.padded_head_size // VALUES_PER_STEP[op.key_format]
+    first = token // PANEL * num_steps * PANEL + token % PANEL
     for step in range(num_steps):
-        column[step * PANEL] = words_at(key)[step]
+        if op.key_format == BFLOAT16:
+            shorts_at(page)[first + step * PANEL] = shorts_at(key)[step]
+        else:
+            words_at(page)[first + step * PANEL] = words_at(key)[step]
 
 
 @inlined

@@ -23,19 +23,21 @@ from outrider.devices.cpu.kernels.vector import (
     store,
     store_bfloat16,
     store_int8,
+    store_int16,
     swap_neighbours,
     total,
 )
 
 # The first three take float32 inputs. The dot formats round or quantize their inputs to match.
 # PALETTE_DOT is BFLOAT16_DOT with its weights compressed, and gives the same bits.
-FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_DOT, PALETTE_DOT, INT8_DOT = range(6)
-WEIGHT_BYTES = (4, 2, 2, 2, 2, 1)
-VALUES_PER_STEP = (1, 1, 1, 2, 2, 4)
+FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_DOT, PALETTE_DOT, INT16_DOT, INT8_DOT = range(7)
+WEIGHT_BYTES = (4, 2, 2, 2, 2, 2, 1)
+VALUES_PER_STEP = (1, 1, 1, 2, 2, 2, 4)
+INTEGER_FORMATS = (INT16_DOT, INT8_DOT)  # a block is summed exactly, and then scaled and added in float32
 
 LINE = 64
 BLOCK_STEPS = 16
-BLOCK_HEADER = 2 * LINE  # before a block's rows: for int8, each row's scale and starting sum
+BLOCK_HEADER = 2 * LINE  # before a block's rows: for integers, each row's scale and starting sum
 MAX_BLOCK_VALUES = BLOCK_STEPS * max(VALUES_PER_STEP)
 
 
@@ -77,11 +79,24 @@ def pack_row(values: int, format_: int, num_blocks: int, tile: int, stride: int,
         line = header + BLOCK_HEADER + row * LINE
         if format_ == INT8_DOT:
             _quantize_block(values + block * 4 * LINE, line, header + 8 * row)
+        elif format_ == INT16_DOT:
+            _round_block(values + block * 2 * LINE, line, header + 8 * row)
         elif format_ in (BFLOAT16_DOT, PALETTE_DOT):
             store_bfloat16(line, 0, load(values, 2 * block * WIDTH))
             store_bfloat16(line, WIDTH, load(values, (2 * block + 1) * WIDTH))
         else:
             store(line, 0, load(values, block * WIDTH))
+
+
+@inlined
+def _round_block(values: int, line: int, header: int) -> None:
+    """The levels' sizes add up to less than 2**16, so no sum of products with 16-bit weights overflows."""
+    a, b = load(values, 0), load(values, WIDTH)
+    size, peak = total(absolute(a) + absolute(b)), largest(maximum(absolute(a), absolute(b)))
+    scale = (max(size, 2 * peak) + np.float32(1e-30)) / np.float32(65500) if size == size else size
+    store_int16(line, 0, nearest_whole(a / scale))
+    store_int16(line, WIDTH, nearest_whole(b / scale))
+    floats_at(header)[0] = scale
 
 
 @inlined

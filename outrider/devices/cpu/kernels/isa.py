@@ -34,6 +34,7 @@ ISA = RUNNABLE[0]
 HAS_AVX2 = "avx2" in ISA.needs
 HAS_INT8_DOT = "avx512vnni" in ISA.needs
 HAS_BF16_DOT = "avx512bf16" in ISA.needs
+HAS_INT16_DOT = ISA.name == "avx2"  # the others either have a better one, or have not been measured
 LANES = ISA.lanes
 MAX_ROWS = ISA.max_rows
 PANEL = 2 * LANES  # output columns that one tile computes

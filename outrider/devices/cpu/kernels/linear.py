@@ -14,6 +14,7 @@ _ARGUMENTS = record(
     "inputs tile num_blocks weight_block_bytes "
     "panels "  # address of each panel, and one more to prefetch
     "task_starts "  # first panel of each task, and the panel count
+    "scales "  # of each column, if its weights have one
     "bias out out_stride adds_to_out"
 )
 _PREFETCH_BYTES = ISA.prefetch_bytes
@@ -42,14 +43,16 @@ def _linear(address: int, task: int, _num_tasks: int, scratch: int) -> None:
             ahead += ahead_stride * op.num_blocks
             for row in range(count):
                 out = op.out + (first_row + row) * op.out_stride
-                _deliver(scratch + 4 * PANEL * row, op.bias, out, panel * PANEL, op.adds_to_out)
+                _deliver(scratch + 4 * PANEL * row, op.scales, op.bias, out, panel * PANEL, op.adds_to_out)
 
 
 @inlined
-def _deliver(sums: int, bias: int, out: int, first_column: int, adds_to_out: int) -> None:
+def _deliver(sums: int, scales: int, bias: int, out: int, first_column: int, adds_to_out: int) -> None:
     for index in range(0, PANEL, WIDTH):
         column = first_column + index
         result = load(sums, index)
+        if scales:
+            result = result * load(scales, column)
         if bias:
             result = result + load(bias, column)
         if adds_to_out:

@@ -46,6 +46,7 @@ def _pointer_to(element: Any, llvm_element: ir.Type) -> Any:
 
 
 floats_at = _pointer_to(types.float32, F32)
+shorts_at = _pointer_to(types.int16, I16)
 words_at = _pointer_to(types.int32, I32)
 longs_at = _pointer_to(types.int64, I64)
 

@@ -50,7 +50,7 @@ class _TileEmitter:
     def emit(self, *arguments: ir.Value) -> None:
         inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride = arguments
         b = self.b
-        if self.format == formats.INT8_DOT:
+        if self.format in formats.INTEGER_FORMATS:
             self._keep_sums_in(out, out_stride)
         else:
             with b.if_then(b.icmp_signed("!=", resume, I64(0))):
@@ -62,13 +62,13 @@ class _TileEmitter:
                 b.add(ahead, b.mul(block.index, ahead_stride)),
                 b.udiv(ahead_stride, I64(BLOCK_STEPS // _UNROLL)),
             )
-        if self.format != formats.INT8_DOT:
+        if self.format not in formats.INTEGER_FORMATS:
             self._store_sums(out, out_stride)
 
     def _emit_block(self, inputs: ir.Value, weights: ir.Value, ahead: ir.Value, ahead_stride: ir.Value) -> None:
         b = self.b
         steps = functools.partial(self._emit_steps, inputs, ahead, ahead_stride)
-        if self.format == formats.INT8_DOT:
+        if self.format in formats.INTEGER_FORMATS:
             sums = self._start_integer_sums(inputs)
             steps(sums, functools.partial(self._load_weights, weights))
             self._add_scaled(sums, inputs, b.add(weights, I64(BLOCK_STEPS * step_bytes(self.format))))
@@ -145,6 +145,8 @@ class _TileEmitter:
         b = self.b
         if self.format in (formats.BFLOAT16_DOT, formats.PALETTE_DOT):
             return self._assembly("vdpbf16ps $3, $2, $0", "=v,0,v,v", sums, weights, value)
+        if self.format == formats.INT16_DOT:
+            return b.add(sums, self._assembly("vpmaddwd $2, $1, $0", "=x,x,x", weights, value))
         if self.format != formats.INT8_DOT:
             return emit_fma(b, b.bitcast(value, _FLOATS), b.bitcast(weights, _FLOATS), sums)
         if HAS_INT8_DOT:
@@ -165,6 +167,8 @@ class _TileEmitter:
 
     def _start_integer_sums(self, header: ir.Value) -> _Sums:
         def start(row: int) -> ir.Value:
+            if self.format == formats.INT16_DOT:
+                return _INTS(None)
             return emit_splat(self.b, self._load(header, 8 * row + 4, I32), LANES)
 
         return {(row, half): cgutils.alloca_once_value(self.b, start(row)) for row, half in self.cells}
@@ -172,9 +176,9 @@ class _TileEmitter:
     def _add_scaled(self, integer_sums: _Sums, header: ir.Value, scales: ir.Value) -> None:
         b = self.b
         for row, half in self.cells:
-            by_column = b.fmul(
-                b.sitofp(b.load(integer_sums[row, half]), _FLOATS), self._load(scales, 4 * LANES * half, _FLOATS)
-            )
+            by_column = b.sitofp(b.load(integer_sums[row, half]), _FLOATS)
+            if self.format == formats.INT8_DOT:
+                by_column = b.fmul(by_column, self._load(scales, 4 * LANES * half, _FLOATS))
             row_scale = emit_splat(b, self._load(header, 8 * row, F32), LANES)
             b.store(emit_fma(b, by_column, row_scale, b.load(self.sums[row, half])), self.sums[row, half])
 
@@ -188,7 +192,7 @@ class _TileEmitter:
         return self.b.inttoptr(self.b.add(out, self.b.mul(stride, I64(row))), ir.VectorType(F32, PANEL).as_pointer())
 
     def _keep_sums_in(self, out: ir.Value, stride: ir.Value) -> None:
-        """For int8, whose integer sums fill the registers. It never resumes, and its `out` is aligned."""
+        """For formats whose integer sums fill the registers. They never resume, and their `out` is aligned."""
         for row, half in self.cells:
             halves = self.b.bitcast(self._row_place(out, stride, row), _FLOATS.as_pointer())
             self.sums[row, half] = self.b.gep(halves, [I64(half)])

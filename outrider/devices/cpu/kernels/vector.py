@@ -123,10 +123,15 @@ def store_bfloat16(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, x:
     builder.store(builder.trunc(rounded, ir.VectorType(I16, WIDTH)), _place(builder, address, index, I16), align=2)
 
 
-@instruction(types.void, types.int64, types.int64, vector)
-def store_int8(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, whole_numbers: ir.Value) -> None:
-    narrow = builder.trunc(builder.fptosi(whole_numbers, _INTS), ir.VectorType(I8, WIDTH))
-    builder.store(narrow, _place(builder, address, index, I8), align=1)
+def _integer_store(element: ir.IntType) -> Any:
+    def emit(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, whole_numbers: ir.Value) -> None:
+        narrow = builder.trunc(builder.fptosi(whole_numbers, _INTS), ir.VectorType(element, WIDTH))
+        builder.store(narrow, _place(builder, address, index, element), align=1)
+
+    return instruction(types.void, types.int64, types.int64, vector)(emit)
+
+
+store_int8, store_int16 = _integer_store(I8), _integer_store(I16)
 
 
 @inlined

@@ -49,8 +49,12 @@ class StockModel:
             raise ConfigError(f"it has {' and '.join(sorted(unknown))} layers")
         head = model.get_output_embeddings()
         self._head = backend.linear(head.weight, head.bias)
+        embedding = model.get_input_embeddings()
+        is_tied = embedding.weight is head.weight
         model.set_output_embeddings(self._head)
         swap_modules(self._decoder, backend, max_positions)
+        if is_tied and (rows := getattr(self._head, "weight_rows", None)):  # so that the table is held once
+            embedding.table = rows
         self._decoder.float().to(self._device)  # and not a multimodal model's other parts, which never run
         self._tanh = backend.activation("tanh")
         self._rerouting: Any = Rerouting(backend)

@@ -15,7 +15,7 @@ def test_one_job_leaves_a_service_and_others_use_it(llm, model, tmp_path):
     expected = expected_texts(llm, lines)
     folder.mkdir()
     (folder / "in.jsonl").write_bytes(jsonl(lines))
-    with Cluster() as cluster:
+    with Cluster(takes_jobs=True) as cluster:
 
         def submit(*arguments):
             options = ["--address", cluster.dashboard_url, "--working-dir", "."]

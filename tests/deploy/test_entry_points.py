@@ -53,7 +53,7 @@ def node_of(group):
 def cluster_of(manifests, vendor_env=None):
     """`vendor_env` stands for an accelerator's image. The head, the CPU workers and the clients go without."""
     head, *workers = groups(manifests)
-    with Cluster(**node_of(head)) as cluster:
+    with Cluster(**node_of(head), takes_jobs=any(each["kind"] == "RayJob" for each in manifests)) as cluster:
         for group in workers:
             with mock.patch.dict(cluster.env, vendor_env if vendor_env and group["groupName"] != "cpu" else {}):
                 cluster.add_node(**node_of(group))

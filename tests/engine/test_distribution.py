@@ -16,6 +16,8 @@ from outrider.drafters.base import DraftStream
 from tests.support.engine import cheap_rows, ids, local
 from tests.support.tiny import load_stock, make_tokenizer, stock_logits
 
+pytestmark = pytest.mark.usefixtures("shared_compiler")
+
 LETTERS = make_tokenizer().convert_tokens_to_ids(list("ABCDE"))
 PROMPT = [*LETTERS, *LETTERS[::-1]]
 BIAS = dict.fromkeys(LETTERS, 50.0)  # leaves a vocabulary of five

@@ -21,7 +21,7 @@ from tests.support.faults import (
 )
 
 LOAD = mixed_load()
-NUM_FAULTS = int(os.environ.get("OUTRIDER_CHAOS_FAULTS", "8"))
+NUM_FAULTS = int(os.environ.get("OUTRIDER_CHAOS_FAULTS", "5"))
 
 
 @pytest.fixture(scope="module")

@@ -52,7 +52,7 @@ class Cluster:
     Give an `ip` only inside a network namespace that has no way out.
     """
 
-    def __init__(self, num_cpus=4, resources=None, labels=None, ip="127.0.0.1"):
+    def __init__(self, num_cpus=4, resources=None, labels=None, ip="127.0.0.1", takes_jobs=False):
         self._ip = ip
         self._home = tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)
         self._nodes = []
@@ -68,6 +68,7 @@ class Cluster:
             labels,
             "--head",
             f"--port={port}",
+            f"--include-dashboard={takes_jobs}",  # its processes take seconds to start
             f"--dashboard-port={dashboard_port}",
             f"--ray-client-server-port={client_port}",
             f"--temp-dir={self._home.name}",

@@ -51,6 +51,20 @@ def _to_fixed_point(weight: Tensor) -> tuple[Tensor, Tensor]:
     return weight.div_(scales[:, None]).round_().to(torch.int16), scales.where(peaks.isfinite(), torch.nan)
 
 
+class FixedPointRows:
+    """Reads rows of a matrix back from its 16-bit integer panels, as float32."""
+
+    def __init__(self, panels: np.ndarray, scales: np.ndarray, depth: int) -> None:
+        self._levels = panels.view(np.int16).reshape(len(panels), -1, PANEL, 2)
+        self._scales = scales
+        self._depth = depth
+
+    def __getitem__(self, indices: Tensor) -> Tensor:
+        rows = indices.numpy()
+        levels = self._levels[rows // PANEL, :, rows % PANEL].reshape(*rows.shape, -1)
+        return torch.from_numpy(levels[..., : self._depth] * self._scales[rows][..., None])
+
+
 def _compress(blocks: np.ndarray, out: np.ndarray, arena: Arena) -> None:
     blocks, out = blocks.view(np.uint16).reshape(-1, palette.BLOCK_VALUES), out.reshape(-1, palette.BLOCK_BYTES)
     palette.compress(blocks, out)

@@ -68,7 +68,10 @@ def own_speed(folder: str, count: int) -> float:
     with LLM(folder, placement="local", speculative_config={"method": "none"}, max_model_len=CONTEXT) as llm:
         prompt = {"prompt_token_ids": PROMPT}
         return tokens_per_second(
-            lambda n: llm.generate(prompt, SamplingParams(temperature=0, max_tokens=n, ignore_eos=True)), count
+            lambda n: llm.generate(
+                prompt, SamplingParams(temperature=0, max_tokens=n, ignore_eos=True), use_tqdm=False
+            ),
+            count,
         )
 
 

@@ -11,7 +11,7 @@ from outrider import LLM, SamplingParams
 def seconds(llm: LLM, prompts: list[list[int]], max_tokens: int) -> float:
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
     started = time.perf_counter()
-    llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+    llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
     return time.perf_counter() - started
 
 

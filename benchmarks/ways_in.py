@@ -77,9 +77,8 @@ async def measure_grammars(llm):
     print(f"masks at 16 streams: {step['masks']:.2f} ms of a {sum(step.values()):.0f} ms step")
 
     large = {"type": "object", "properties": {f"key{index}": {"type": "string"} for index in range(400)}}
-    slow = workload.Job(
-        "", jobs[0].path, jobs[0].body | {"structured_outputs": {"json": large}, "response_format": None}
-    )
+    # One token from one token, so that only its compile costs anything.
+    slow = workload.Job("", "/v1/completions", {"prompt": "a", "max_tokens": 1, "structured_outputs": {"json": large}})
     stream = jobs_of(["chat"], 2)
     calm = figures.figures_of(await timing.run(handle, stream, 1))["overall"]
     compiling = asyncio.ensure_future(timing.run(handle, [slow], 1))

@@ -7,11 +7,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from outrider import devices
+from outrider.errors import ConfigError
 from outrider.models.checkpoint import ModelSpec
 
 if TYPE_CHECKING:
     from outrider.models.base import Runner
     from outrider.models.collectives import ShardGroup
+    from outrider.models.head import Head, HeadRunner
 
 
 def load_runner(spec: ModelSpec, fit_context: bool = False) -> "Runner":
@@ -21,6 +23,8 @@ def load_runner(spec: ModelSpec, fit_context: bool = False) -> "Runner":
     from outrider.models.loading import read_config, within_own_context
     from outrider.models.runner import ModelRunner
 
+    if spec.taps:
+        _check_hidden_states(spec, "give")
     config = read_config(spec)
     spec = within_own_context(spec, config) if fit_context else spec
     if spec.num_shards > 1 and "tensor_parallel_size" not in devices.FAMILIES[spec.device].lacks:
@@ -28,6 +32,15 @@ def load_runner(spec: ModelSpec, fit_context: bool = False) -> "Runner":
     if own := _own_runner(spec):
         return own.create(spec, config, is_drafter=fit_context)
     return ModelRunner(spec, config, devices.load_backend(spec, config))
+
+
+def load_head_runner(spec: ModelSpec, head: "Head", target_config: Any) -> "HeadRunner":
+    from outrider.models.head import BackendHeadRunner
+
+    _check_hidden_states(spec, "take")
+    if own := _own_runner(spec):
+        return own.create_head(spec, head)
+    return BackendHeadRunner(spec, head, devices.load_backend(spec, target_config))
 
 
 def prepare_shard(spec: ModelSpec, config: Any) -> tuple[str, Callable[["ShardGroup"], "Runner"]]:
@@ -38,6 +51,11 @@ def prepare_shard(spec: ModelSpec, config: Any) -> tuple[str, Callable[["ShardGr
         return own.prepare_shard(spec, config)
     backend = devices.load_backend(spec, config)
     return backend.collectives, functools.partial(ModelRunner, spec, config, backend)
+
+
+def _check_hidden_states(spec: ModelSpec, verb: str) -> None:
+    if "hidden states" in devices.FAMILIES[spec.device].lacks:
+        raise ConfigError(f"the device {spec.device} cannot {verb} hidden states, which a learned drafter needs")
 
 
 def _own_runner(spec: ModelSpec) -> ModuleType | None:

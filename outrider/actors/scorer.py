@@ -3,10 +3,13 @@
 import logging
 import time
 
+import msgspec
 import numpy as np
+import torch
 
 from outrider.actors.loading import load_runner
 from outrider.actors.specs import ScorerSpec
+from outrider.drafters.learned.loading import find_taps
 from outrider.errors import Failure, ServiceError, ShardLostError
 from outrider.models.batch import Span
 from outrider.models.noise import leaders
@@ -22,7 +25,8 @@ class Scorer:
     def __init__(self, spec: ScorerSpec, send: m.Send) -> None:
         self._send = send
         self._logprobs_mode = spec.logprobs_mode
-        self._runner = runner = load_runner(spec.model)
+        taps = find_taps(spec.drafter) if spec.drafter else ()
+        self._runner = runner = load_runner(msgspec.structs.replace(spec.model, taps=taps))
         self._streams: dict[int, Stream] = {}
         self._blocks: dict[int, list[int]] = {}
         self._last_step = 0
@@ -36,7 +40,11 @@ class Scorer:
         match envelope.message:
             case m.ScoreCall() as call if call.step > self._last_step:
                 self._last_step = call.step
-                self._send(m.SAMPLER, self._score(call))
+                spans = [self._span(item) for item in call.items]
+                scores = self._score(call, spans)
+                self._send(m.SAMPLER, scores)
+                if call.proposer:
+                    self._send_features(call, spans, scores)
             case m.Forget(updates):
                 for update in updates:
                     self._streams.pop(update.key, None)
@@ -49,8 +57,7 @@ class Scorer:
     def close(self) -> None:
         self._runner.close()
 
-    def _score(self, call: m.ScoreCall) -> m.Scores:
-        spans = [self._span(item) for item in call.items]
+    def _score(self, call: m.ScoreCall, spans: list[Span]) -> m.Scores:
         started = time.perf_counter()
         try:
             self._runner.move(call.moves)
@@ -68,6 +75,27 @@ class Scorer:
             items.append(self._score_item(item, answers, range(first, first + len(span.wanted))))
             first += len(span.wanted)
         return m.Scores(call.step, items, m.Timing(passed - started, time.perf_counter() - passed))
+
+    def _send_features(self, call: m.ScoreCall, spans: list[Span], scores: m.Scores) -> None:
+        """The scored rows of a draft are those of the one path that can be accepted, so none waits for a verdict."""
+        addresses: dict[tuple[int, int], list[int]] = {}
+        for item, span, scored in zip(call.items, spans, scores.items, strict=True):
+            if (first := item.features_from) is not None and not scored.failure:
+                end = item.end_position
+                slots = [
+                    *range(first, min(end, first + m.MAX_FEATURE_ROWS)),
+                    *(end + row - 1 for row in scored.rows if row),
+                ]
+                addresses[scored.key, first] = span.addresses(
+                    slots[: m.MAX_FEATURE_ROWS], self._ready.capabilities.block_size
+                )
+        if addresses and call.proposer:
+            rows = self._runner.read_features([address for some in addresses.values() for address in some])
+            parts = rows.view(torch.uint8).split([len(some) for some in addresses.values()])
+            items = [
+                m.ItemFeatures(*start, part.numpy().tobytes()) for start, part in zip(addresses, parts, strict=True)
+            ]
+            self._send(call.proposer, m.Features(call.step, rows[0].nbytes, items))
 
     def _span(self, item: m.ScoreItem) -> Span:
         key, first, end = item.update.key, item.first_position, item.end_position

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from outrider.drafters.methods import DrafterSpec
 from outrider.models.checkpoint import ModelSpec
 
 
@@ -9,3 +10,4 @@ class ScorerSpec(msgspec.Struct, frozen=True):
     model: ModelSpec
     logprobs_mode: str = "raw_logprobs"
     measures_passes: bool = True  # only the draft budget needs to know their cost
+    drafter: DrafterSpec | None = None  # if it has a checkpoint, which may ask for hidden states

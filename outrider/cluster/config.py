@@ -16,15 +16,17 @@ from pydantic import (
 )
 
 from outrider.devices import FAMILIES
+from outrider.drafters.methods import LOOKUP_METHODS, MODEL_METHODS
 from outrider.errors import ConfigError, describe_invalid
 
 ModelName = Annotated[
     str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name), Field(min_length=1)
 ]
 if TYPE_CHECKING:
-    Device = str
+    Device = Method = str
 else:
     Device = Literal["auto", *sorted(FAMILIES)]
+    Method = Literal["none", *LOOKUP_METHODS, *MODEL_METHODS]
 
 _ADAPTIVE_BOUND, _FIXED_BOUND = 31, 5
 
@@ -34,7 +36,7 @@ class _Frozen(BaseModel):
 
 
 class SpeculativeConfig(_Frozen):
-    method: Literal["none", "ngram", "suffix", "draft_model"] | None = None
+    method: Method | None = None
     model: ModelName | None = None
     revision: str | None = None
     num_speculative_tokens: int | None = Field(default=None, ge=0, le=63)
@@ -45,9 +47,9 @@ class SpeculativeConfig(_Frozen):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.method == "draft_model" and not self.model:
+        if self.method in MODEL_METHODS and not self.model:
             raise ValueError(f"the method {self.method} needs a model")
-        if self.method in ("none", "ngram", "suffix") and self.model:
+        if self.method in ("none", *LOOKUP_METHODS) and self.model:
             raise ValueError(f"the method {self.method} takes no model")
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 # An error that refuses one of these has its word in it.
-Feature = Literal["int8", "recurrent", "sliding", "prompt_logprobs", "tensor_parallel_size"]
+Feature = Literal["int8", "recurrent", "sliding", "prompt_logprobs", "hidden states", "tensor_parallel_size"]
 
 _ACCEL_NODES, _PCI_DRIVERS = Path("/dev/accel"), Path("/sys/bus/pci/drivers")
 
@@ -25,6 +25,7 @@ class Family:
     ray_environment: Callable[[], dict[str, str]] = dict  # for a Ray that we start
     memory_share: float | None = None  # the default of the device option gpu_memory_utilization, if it takes that
     torch_device: str | None = None  # None if a vendor's runtime owns the card
+    training_device: str = "cpu"  # training has shapes that change with every batch
     max_num_batched_tokens: int = 256  # the default
     lacks: tuple[Feature, ...] = ()
 

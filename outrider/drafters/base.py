@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from outrider.drafters.features import FeatureRows
 from outrider.models.stream import Stream
 from outrider.sched.costs import PassCosts
 from outrider.sched.draft import Support
 from outrider.sched.grammar.loader import Grammar
 from outrider.sched.grammar.state import GrammarState
-from outrider.sched.messages import Join
+from outrider.sched.messages import FeatureNeed, Join
 from outrider.sched.vocabulary import Vocabulary
 
 Path = tuple[int, ...]  # guessed tokens after the committed ones
@@ -24,6 +25,7 @@ class DraftStream(Stream):
     def __init__(self, key: int, join: Join, grammar: Future[Grammar] | None = None) -> None:
         super().__init__(key, join)
         self.matcher: GrammarState | None = None
+        self.features = FeatureRows()
         self._grammar = grammar
         self._num_matched = join.num_prompt_tokens
 
@@ -58,6 +60,7 @@ class Drafter:
 
     name: str
     costs: PassCosts | None = None
+    feature_need: FeatureNeed = "none"
 
     def pair_with(self, vocabulary: Vocabulary) -> None:
         """Called once with the target's vocabulary. Raises `ConfigError` if the two do not fit."""
@@ -68,6 +71,10 @@ class Drafter:
     def num_unread(self, stream: DraftStream) -> int | None:
         """Committed tokens that it must read before its next guess. None if it cannot draft for this stream."""
         return 0
+
+    def first_unread(self, stream: DraftStream) -> int:
+        """For a drafter that needs features, the first position whose features it must still read."""
+        raise NotImplementedError
 
     def forget(self, stream: DraftStream) -> None:
         """The request has ended, and `stream` has all its tokens."""

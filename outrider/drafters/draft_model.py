@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
@@ -10,6 +9,7 @@ from tokenizers import Tokenizer
 from outrider.drafters.base import MAX_READ_PER_STEP, Drafter, DraftStream, Guess, Path
 from outrider.drafters.from_logits import guesses_from_logits
 from outrider.drafters.methods import DrafterSpec, LoadModel
+from outrider.drafters.slots import Slots
 from outrider.errors import ConfigError
 from outrider.models.batch import Span
 from outrider.sched.blocks import BlockPool
@@ -22,24 +22,6 @@ if TYPE_CHECKING:
     from outrider.models.base import Runner
 
 
-@dataclass
-class _Cached:
-    """A request's slots: committed tokens, then the guesses of its last step."""
-
-    lease: Lease
-    num_committed: int = 0
-    slot_of_path: dict[Path, int] = field(default_factory=dict)
-    parent_slots: list[int] = field(default_factory=list)
-
-    @property
-    def blocks(self) -> list[int]:
-        return self.lease.blocks
-
-    @property
-    def num_slots(self) -> int:
-        return self.num_committed + len(self.parent_slots)
-
-
 class DraftModel(Drafter):
     name = "draft_model"
 
@@ -48,7 +30,7 @@ class DraftModel(Drafter):
         self._runner = runner
         self._pool = BlockPool(runner.num_blocks, runner.capabilities.block_size, runner.max_idle_blocks)
         self._prefixes = prefix_cache(self._pool, runner.num_states, runner.max_idle_states)
-        self._cached: dict[int, _Cached] = {}
+        self._cached: dict[int, Slots] = {}
 
     def pair_with(self, vocabulary: Vocabulary) -> None:
         """Padding and control tokens may differ. Ordinary tokens must mean the same."""
@@ -100,9 +82,9 @@ class DraftModel(Drafter):
         guesses |= self._run(batch)
         return [guesses.get((stream.key, path), []) for stream, path in places]
 
-    def _cached_for(self, stream: DraftStream) -> _Cached:
+    def _cached_for(self, stream: DraftStream) -> Slots:
         if stream.key not in self._cached:
-            self._cached[stream.key] = _Cached(Lease(stream.tokens, stream.cache_salt))
+            self._cached[stream.key] = Slots(Lease(stream.tokens, stream.cache_salt))
         return self._cached[stream.key]
 
     def _shares_unread_prefix(self, stream: DraftStream, others: list[DraftStream]) -> bool:
@@ -128,40 +110,29 @@ class DraftModel(Drafter):
             cached.num_committed += len(tokens)
             if cached.num_committed == len(stream.tokens):
                 answered, cached.slot_of_path[()] = [()], cached.num_committed - 1
-        first_slot = cached.num_slots - len(tokens)
         max_slots = min(self._pool.room(cached.blocks), cached.num_committed + self._runner.max_rows // 2)
-        max_depth = self._runner.card.max_model_len - cached.num_committed
         for path in filter(None, paths):
-            if not self._runner.capabilities.trees and cached.slot_of_path.get(path[:-1]) != cached.num_slots - 1:
-                continue
-            if path[:-1] in cached.slot_of_path and len(path) <= max_depth and cached.num_slots < max_slots:
-                cached.slot_of_path[path] = cached.num_slots
-                cached.parent_slots.append(cached.slot_of_path[path[:-1]])
+            follows_last = cached.slot_of_path.get(path[:-1]) == cached.num_slots - 1
+            can_attach = self._runner.capabilities.trees or follows_last
+            if can_attach and cached.add_guess(path, max_slots, self._runner.card.max_model_len):
                 tokens.append(path[-1])
                 answered.append(path)
         self._pool.resize(cached.blocks, cached.num_slots)
         tokens = [token if token < self._runner.card.vocab_size else 0 for token in tokens]
-        # Cut from the end, so that the last span has all the rows that need logits.
-        cuts = sorted({0, *range(len(tokens), 0, -self._runner.max_rows)})
-        spans: list[tuple[list[Path], Span]]
-        spans = [([], Span(tokens[a:b], first_slot + a, cached.blocks, ())) for a, b in itertools.pairwise(cuts[:-1])]
-        if not tokens:
-            return spans
-        last = tokens[cuts[-2] :]
-        wanted = range(len(last) - len(answered), len(last))
-        return [*spans, (answered, Span(last, first_slot + cuts[-2], cached.blocks, wanted, cached.parent_slots))]
+        spans = cached.spans(tokens, len(answered), self._runner.max_rows)
+        return [(answered if span.wanted else [], span) for span in spans]
 
-    def _accepted_slots(self, stream: DraftStream, cached: _Cached) -> list[int]:
+    def _accepted_slots(self, stream: DraftStream, cached: Slots) -> list[int]:
         """Those of last step's guesses that were committed, but for the last token, whose logits are needed."""
         new_tokens = stream.tokens[cached.num_committed : min(len(stream.tokens) - 1, cached.num_slots)]
         slots = (cached.slot_of_path.get(tuple(new_tokens[:end])) for end in range(1, len(new_tokens) + 1))
         return list(itertools.takewhile(lambda slot: slot is not None, slots))  # type: ignore[arg-type]
 
-    def _keep_accepted(self, stream: DraftStream, cached: _Cached) -> None:
+    def _keep_accepted(self, stream: DraftStream, cached: Slots) -> None:
         slots = self._accepted_slots(stream, cached)
         self._runner.move(self._pool.compaction(cached.blocks, cached.num_committed, slots))
         cached.num_committed = min(cached.num_committed + len(slots), len(stream.tokens) - 1)
-        cached.slot_of_path, cached.parent_slots = {}, []
+        cached.drop_guesses()
 
     def _run(self, batch: list[tuple[DraftStream, list[Path], Span]]) -> dict[tuple[int, Path], list[Guess]]:
         if not batch:

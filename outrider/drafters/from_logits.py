@@ -20,9 +20,9 @@ _random = random.Random()
 
 
 def guesses_from_logits(
-    places: Sequence[tuple[DraftStream, Path]], logits: Logits, vocab_size: int
+    places: Sequence[tuple[DraftStream, Path]], logits: Logits, vocab_size: int | None
 ) -> list[list[Guess]]:
-    """`logits` has a row for each place. `vocab_size` is the target's."""
+    """`logits` has a row for each place. `vocab_size` is the target's, if theirs may differ."""
     questions = []
     for index, (stream, path) in enumerate(places):
         row, by_ratio = Row(stream, path, stream.mask_after(path)), stream.sampling.by_ratio

@@ -77,6 +77,8 @@ class Grower:
             drafter.forget(stream)
 
     def _look_ahead(self, unread: dict[Tree, int]) -> None:
+        if self._drafters[self._model_index or 0].feature_need != "none":  # its next guesses need the next verdict
+            return
         for tree, num_unread in unread.items():
             # The next call waits for a pass that has begun, so none may have a long prompt to read.
             if not tree.stream.sampling.by_ratio and (tree.root.modelled or num_unread <= _MAX_READ_AHEAD):

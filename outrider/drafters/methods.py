@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -11,12 +11,16 @@ from outrider.models.checkpoint import ModelSpec
 if TYPE_CHECKING:
     from outrider.drafters.base import Drafter
     from outrider.models.base import Runner
+    from outrider.models.head import Head, HeadRunner
 
 # The modules whose `create` makes each method's drafters.
 LOOKUP_METHODS = {"ngram": ["ngram"], "suffix": ["ngram", "suffix"]}
-MODEL_METHODS = {"draft_model": ["draft_model"]}
+# Each has a file in `learned`. The first that recognizes a checkpoint gets it.
+LEARNED_METHODS = ("medusa", "mlp_speculator", "eagle3", "eagle")
+MODEL_METHODS = ("draft_model", *LEARNED_METHODS)
 
 LoadModel = Callable[[ModelSpec], "Runner"]
+LoadHead = Callable[[ModelSpec, "Head", Any], "HeadRunner"]  # with the target's config
 
 
 class DrafterSpec(msgspec.Struct, frozen=True):
@@ -24,12 +28,16 @@ class DrafterSpec(msgspec.Struct, frozen=True):
     model: ModelSpec | None = None
     prompt_lookup_min: int = 1
     prompt_lookup_max: int = 16
+    target: ModelSpec | None = None
 
 
-def create_drafters(spec: DrafterSpec, load_model: LoadModel) -> list["Drafter"]:
-    if spec.method:
-        names = (LOOKUP_METHODS | MODEL_METHODS)[spec.method]
-    else:
-        names = (MODEL_METHODS["draft_model"] if spec.model else []) + LOOKUP_METHODS["suffix"]
-    modules = [importlib.import_module(f"{__package__}.{name}") for name in [*names, "forced"]]
-    return [module.create(spec, load_model) for module in modules]
+def create_drafters(spec: DrafterSpec, load_model: LoadModel, load_head: LoadHead) -> list["Drafter"]:
+    names, drafters = [*LOOKUP_METHODS.get(spec.method or "suffix", ()), "forced"], []
+    if spec.model:
+        from outrider.drafters.learned import drafter, loading  # lookup alone needs no torch
+
+        if method := loading.find_method(spec):
+            drafters.append(drafter.create(method, spec, load_head))
+        else:
+            names.insert(0, "draft_model")
+    return drafters + [importlib.import_module(f"{__package__}.{name}").create(spec, load_model) for name in names]

@@ -27,6 +27,10 @@ class AttentionSpec:
     softcap: float | None
 
 
+class Rows(Protocol):
+    def __getitem__(self, indices: Tensor) -> Tensor: ...
+
+
 class PagedCache(Protocol):
     """Keys and values. Slot s of block b has the address b * block_size + s."""
 
@@ -48,6 +52,9 @@ class Backend(Protocol):
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
         """`weight` is [outputs, inputs] in the checkpoint's precision. The module maps float32 to float32."""
+
+    def weight_rows(self, linear: nn.Module) -> Rows | None:
+        """A way to read a linear layer's weights back by row, if that loses next to nothing."""
 
     def norm(self, gain: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> nn.Module: ...
 

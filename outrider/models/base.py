@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from outrider.errors import ConfigError
 from outrider.models.batch import Span
@@ -15,6 +16,7 @@ from outrider.sched.messages import Capabilities, StateUse
 from outrider.sched.model_card import ModelCard
 
 MIN_BLOCKS = 2
+CACHE_SHARE = 0.5  # of the memory left after the weights
 _MAX_DISTANCE = 0.15  # from the stock forward: above the noise of int8 inputs, far below that of a missed operation
 
 
@@ -24,7 +26,7 @@ class Runner(ABC):
     max_rows: int
     num_blocks: int
     max_idle_blocks = num_states = max_idle_states = 0
-    _cache_share = 0.5  # of the memory left after the weights
+    _cache_share = CACHE_SHARE
 
     @abstractmethod
     def forward(self, spans: list[Span]) -> Logits:
@@ -38,6 +40,10 @@ class Runner(ABC):
     def measure_passes(self) -> dict[int, float]:
         """Seconds by number of rows. It overwrites the first cache blocks, so call it before any request."""
 
+    def read_features(self, addresses: Sequence[int]) -> Tensor:
+        """What the spec's taps left at these cache slots: bfloat16 [slots, taps * hidden size], on the host."""
+        raise NotImplementedError
+
     def close(self) -> None:  # noqa: B027
         """Ends any processes that it started, and gives back any devices that it claimed."""
 
@@ -50,18 +56,8 @@ class Runner(ABC):
             )
 
     def _size_cache(self, spec: ModelSpec, block_bytes: int, free_bytes: int) -> int:
-        block_size, context = self.capabilities.block_size, self.card.max_model_len
-        budget = spec.kv_cache_memory_bytes or int(self._cache_share * free_bytes)
-        if budget > free_bytes:
-            raise ConfigError(f"too little memory: kv_cache_memory_bytes is {gb(budget)}, and {gb(free_bytes)} is free")
-        per_request = max(MIN_BLOCKS, -(-context // block_size))
-        if budget < (per_request if spec.cache_must_hold_context else MIN_BLOCKS) * block_bytes:
-            raise ConfigError(
-                f"too little memory: one request of {context} tokens needs {gb(per_request * block_bytes)} of cache, "
-                f"and there is {gb(budget)}, enough for {budget // block_bytes * block_size} tokens. "
-                "Lower max_model_len or raise kv_cache_memory_bytes"
-            )
-        return min(budget // block_bytes, (per_request + 1) * spec.max_num_seqs + self.max_idle_blocks)
+        sizes = self.capabilities.block_size, self.card.max_model_len, self.max_idle_blocks
+        return count_blocks(spec, block_bytes, free_bytes, self._cache_share, *sizes)
 
     def _trial_texts(self) -> list[list[int]]:
         length = min(4, self.max_rows // 2, self.card.max_model_len)
@@ -83,6 +79,22 @@ class Runner(ABC):
             return "its logits are not finite"
         distance = np.median((logits - expected).std(axis=1) / expected.std(axis=1))
         return f"its logits differ from {source} by {distance:.0%}" if distance > _MAX_DISTANCE else None
+
+
+def count_blocks(
+    spec: ModelSpec, block_bytes: int, free_bytes: int, share: float, block_size: int, context: int, max_idle: int
+) -> int:
+    budget = spec.kv_cache_memory_bytes or int(share * free_bytes)
+    if budget > free_bytes:
+        raise ConfigError(f"too little memory: kv_cache_memory_bytes is {gb(budget)}, and {gb(free_bytes)} is free")
+    per_request = max(MIN_BLOCKS, -(-context // block_size))
+    if budget < (per_request if spec.cache_must_hold_context else MIN_BLOCKS) * block_bytes:
+        raise ConfigError(
+            f"too little memory: one request of {context} tokens needs {gb(per_request * block_bytes)} of cache, "
+            f"and there is {gb(budget)}, enough for {budget // block_bytes * block_size} tokens. "
+            "Lower max_model_len or raise kv_cache_memory_bytes"
+        )
+    return min(budget // block_bytes, (per_request + 1) * spec.max_num_seqs + max_idle)
 
 
 def trial_span(tokens: list[int], first_slot: int, blocks: Sequence[int]) -> Span:

@@ -1,6 +1,6 @@
 """The rows of one model pass: several requests' tokens laid end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +24,9 @@ class Span:
     @property
     def num_slots(self) -> int:
         return self.first_slot + len(self.tokens)
+
+    def addresses(self, slots: Iterable[int], block_size: int) -> list[int]:
+        return [self.blocks[slot // block_size] * block_size + slot % block_size for slot in slots]
 
     def tree_positions(self) -> list[int]:
         """Of each slot of the tree, old or new."""

@@ -62,6 +62,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     prefix_cache_bytes: int = 0  # for what no request holds; 0 turns prefix caching off
     num_threads: int | None = None  # for all shards together
     num_shards: int = 1
+    taps: tuple[int, ...] = ()  # the hidden states to keep for a drafter; see `features`
     hf_overrides: dict[str, Any] = {}
     chat_template: str | None = None
     device_options: dict[str, Any] = {}  # particular to the device family, which checks them

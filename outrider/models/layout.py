@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from outrider.models.features import Taps
+
 
 @dataclass(frozen=True)
 class LayerLayout:
@@ -30,6 +32,7 @@ class DecoderLayout:
     head: nn.Module
     branch_scale: float = 1.0  # of all that is added to the residual
     logit_scale: float = 1.0
+    taps: Taps | None = None
 
     def rowwise_parts(self) -> list[nn.Module]:
         """Its norms and activations."""

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from outrider.errors import ConfigError
-from outrider.models.checkpoint import ModelSpec
+from outrider.models.checkpoint import Checkpoint, ModelSpec
 from outrider.sched.model_card import ModelCard
 
 _SAMPLING_DEFAULTS = {
@@ -86,19 +86,19 @@ def read_card(spec: ModelSpec, config: Any) -> ModelCard:
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
         vocab_size=vocab_size,
-        max_model_len=_context_length(spec, config.get_text_config()),
+        max_model_len=context_length(spec, config.get_text_config()),
         eos_token_ids=tuple(sorted(id_ for id_ in eos_ids if id_ is not None and 0 <= id_ < vocab_size)),
         default_sampling={ours: generation[name] for name, ours in _SAMPLING_DEFAULTS.items() if name in generation},
     )
 
 
-def _find_file(spec: ModelSpec, name: str) -> str | None:
-    source, commit = spec.checkpoint.source, spec.checkpoint.commit
+def find_file(checkpoint: Checkpoint, name: str) -> str | None:
+    source, commit = checkpoint.source, checkpoint.commit
     return transformers.utils.cached_file(source, name, revision=commit, _raise_exceptions_for_missing_entries=False)
 
 
 def _read_generation_config(spec: ModelSpec, config: Any) -> dict[str, Any]:
-    if _find_file(spec, transformers.utils.GENERATION_CONFIG_NAME):
+    if find_file(spec.checkpoint, transformers.utils.GENERATION_CONFIG_NAME):
         return _from_pretrained(GenerationConfig, spec).to_diff_dict()
     return GenerationConfig.from_model_config(config).to_diff_dict()
 
@@ -125,7 +125,7 @@ def within_own_context(spec: ModelSpec, config: Any) -> ModelSpec:
     return msgspec.structs.replace(spec, max_model_len=fitted, cache_must_hold_context=False)
 
 
-def _context_length(spec: ModelSpec, config: Any) -> int:
+def context_length(spec: ModelSpec, config: Any) -> int:
     longest = _longest_context(config)
     if spec.max_model_len is None:
         # LongRoPE changes the angles of all positions once a text is long. We fix one set, by default the short one.
@@ -149,7 +149,7 @@ def count_weight_bytes(spec: ModelSpec, config: Any) -> int:
 
 def _stores_float32(spec: ModelSpec) -> bool:
     """Transformers would round such weights to the dtype that the config states."""
-    find = functools.partial(_find_file, spec)
+    find = functools.partial(find_file, spec.checkpoint)
     index = find("model.safetensors.index.json")
     names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
     for path in filter(None, map(find, names)):

@@ -1,17 +1,20 @@
 """A loaded model with its cache."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from torch import Tensor
 
 from outrider.errors import ConfigError
-from outrider.models.backend import Backend, Forward, ResidentBackend
+from outrider.models.backend import Backend, Forward, ResidentBackend, device_of
 from outrider.models.base import MIN_BLOCKS, Runner, gb, trial_span
 from outrider.models.batch import FlatBatch, Span
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.collectives import ShardGroup
+from outrider.models.features import STORED, FeatureStore, Taps
 from outrider.models.loading import load_model, read_card
 from outrider.models.recurrence import Recurrence, StateCache
 from outrider.models.reduction import DeviceLogits, Logits
@@ -35,15 +38,21 @@ class ModelRunner(Runner):
             self._cache_share, num_memories = backend.cache_share, spec.num_shards
         name = spec.checkpoint.source
         self._check_weights_fit(spec, config, num_memories * backend.free_bytes())
+        taps = (
+            Taps(spec.taps, self.max_rows, config.get_text_config().hidden_size, device_of(backend))
+            if spec.taps
+            else None
+        )
         try:
-            stock = _load_stock(spec, config, backend, self.card.max_model_len, group)
+            stock = _load_stock(spec, config, backend, self.card.max_model_len, group, taps)
         except (ConfigError, TypeError, AttributeError) as error:
             raise ConfigError(f"Outrider cannot run {name} ({config.model_type}): {error}") from error
         if group:
             numeric_class = f"{self.capabilities.numeric_class}/{group.size} shards"
             self.capabilities = msgspec.structs.replace(self.capabilities, numeric_class=numeric_class)
         max_slots = self.card.max_model_len + self.max_rows
-        block_bytes = backend.block_bytes(stock.attention_layers) * spec.num_shards
+        feature_bytes = self.capabilities.block_size * taps.rows[0].numel() * STORED.itemsize if taps else 0
+        block_bytes = (backend.block_bytes(stock.attention_layers) + feature_bytes) * spec.num_shards
         idle_bytes = spec.prefix_cache_bytes // (2 if stock.recurrences else 1)  # states get the other half
         self.max_idle_blocks = idle_bytes // block_bytes
         self.states: StateCache | None = None
@@ -55,6 +64,7 @@ class ModelRunner(Runner):
         free = backend.free_bytes()
         self.num_blocks = self._size_cache(spec, block_bytes, num_memories * (group.least(free) if group else free))
         self.cache = backend.new_cache(stock.attention_layers, self.num_blocks, max_slots)
+        self._features = taps and FeatureStore(taps, self.num_blocks * self.capabilities.block_size)
         layout = None if group else stock.layout()  # a fused pass cannot stop to exchange sums
         fused = layout and backend.fuse(layout, self.cache, self.max_rows, self.states)
         self._forward: Forward = fused or functools.partial(stock.forward, cache=self.cache, states=self.states)
@@ -62,10 +72,21 @@ class ModelRunner(Runner):
             raise ConfigError(f"Outrider cannot run {name} ({config.model_type}): {fault}")
 
     def forward(self, spans: list[Span]) -> Logits:
-        return self._forward(FlatBatch(spans))
+        logits = self._forward(FlatBatch(spans))
+        if self._features:
+            size = self.capabilities.block_size
+            addresses = (span.addresses(range(span.first_slot, span.num_slots), size) for span in spans)
+            self._features.keep_pass(list(itertools.chain.from_iterable(addresses)))
+        return logits
+
+    def read_features(self, addresses: Sequence[int]) -> Tensor:
+        assert self._features
+        return self._features.read(addresses)
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         self.cache.move(moves)
+        if self._features:
+            self._features.move(moves)
 
     def measure_passes(self) -> dict[int, float]:
         max_rows = min(self.max_rows, self.card.max_model_len, MIN_BLOCKS * self.capabilities.block_size)
@@ -86,11 +107,13 @@ class ModelRunner(Runner):
         return min(budget // slot_bytes, _MIN_STATES * spec.max_num_seqs + self.max_idle_states)
 
 
-def _load_stock(spec: ModelSpec, config: Any, backend: Backend, context: int, group: ShardGroup | None) -> StockModel:
+def _load_stock(
+    spec: ModelSpec, config: Any, backend: Backend, context: int, group: ShardGroup | None, taps: Taps | None
+) -> StockModel:
     model = load_model(spec, config)
     if group:
         shard_model(model, group)
-    stock = StockModel(model, backend, context)
+    stock = StockModel(model, backend, context, taps)
     if group and stock.recurrences:
         raise ConfigError("its recurrent layers need tensor_parallel_size = 1")
     return stock

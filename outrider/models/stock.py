@@ -1,6 +1,7 @@
 """The general route: a stock decoder on a flat batch, with the backend's modules and attention."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from outrider.errors import ConfigError
 from outrider.models import layer_types
 from outrider.models.backend import AttentionSpec, Backend, PagedCache, ResidentBackend, device_of
 from outrider.models.batch import FlatBatch
+from outrider.models.features import FINAL, Taps, watching
 from outrider.models.layout import DecoderLayout, find_layout, logit_scale
 from outrider.models.mixers import Scan, Scans, swap_mixers
 from outrider.models.recurrence import StateCache
@@ -35,8 +37,9 @@ AttentionInterface.register("outrider", _attention)
 
 
 class StockModel:
-    def __init__(self, model: Any, backend: Backend, max_positions: int) -> None:
+    def __init__(self, model: Any, backend: Backend, max_positions: int, taps: Taps | None = None) -> None:
         self._model = model
+        self._taps = taps
         self._decoder = model.get_decoder()
         self._config = config = model.config.get_text_config()
         self._device = device_of(backend)
@@ -53,7 +56,7 @@ class StockModel:
         is_tied = embedding.weight is head.weight
         model.set_output_embeddings(self._head)
         swap_modules(self._decoder, backend, max_positions)
-        if is_tied and (rows := getattr(self._head, "weight_rows", None)):  # so that the table is held once
+        if is_tied and (rows := backend.weight_rows(self._head)):  # so that the table is held once
             embedding.table = rows
         self._decoder.float().to(self._device)  # and not a multimodal model's other parts, which never run
         self._tanh = backend.activation("tanh")
@@ -63,7 +66,8 @@ class StockModel:
             self._rerouting = contextlib.nullcontext()
 
     def layout(self) -> DecoderLayout | None:
-        return find_layout(self._decoder, self._head)
+        layout = find_layout(self._decoder, self._head)
+        return layout and dataclasses.replace(layout, taps=self._taps)
 
     @torch.inference_mode()
     def forward(self, batch: FlatBatch, cache: PagedCache, states: StateCache | None = None) -> Logits:
@@ -99,10 +103,13 @@ class StockModel:
         self._scans.run = scan
         if self._config._attn_implementation != "outrider":
             self._config._attn_implementation = "outrider"
-        with self._rerouting:
+        with self._rerouting, watching(self._decoder, self._taps.layers if self._taps else ()) as seen:
             outputs = self._decoder(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, outrider_attend=attend
             )
+        if self._taps:
+            for tap, hidden in (seen | {FINAL: outputs.last_hidden_state}).items():
+                self._taps.keep(tap, hidden[0])
         return outputs.last_hidden_state[0]
 
     @torch.inference_mode()

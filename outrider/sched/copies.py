@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from outrider.sched.messages import Forget, Join, Update
+from outrider.sched.messages import Join, Update
 from outrider.sched.request import Request
 
 
@@ -38,9 +38,10 @@ class Copies:
         self._blocks[request.key] = blocks.copy()
         return num_kept, blocks[num_kept:]
 
-    def forget(self, requests: Iterable[Request]) -> Forget | None:
+    def forget(self, requests: Iterable[Request]) -> list[Update]:
+        """The last updates of those that the worker knows."""
         updates = [self.update(request) for request in requests if request in self]
         for update in updates:
             del self._num_tokens[update.key]
             self._blocks.pop(update.key, None)
-        return Forget(updates) if updates else None
+        return updates

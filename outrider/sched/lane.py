@@ -10,16 +10,19 @@ from outrider.sched.budget import DraftBudget
 from outrider.sched.copies import Copies
 from outrider.sched.costs import PassCosts
 from outrider.sched.draft import Draft
+from outrider.sched.feed import Feed
 from outrider.sched.messages import (
     DraftCall,
     DraftItem,
     Drafts,
+    Forget,
     Progress,
     ScoreCall,
     ScoreItem,
     ScorerReady,
     Send,
     Serving,
+    Update,
     Verdicts,
 )
 from outrider.sched.planning import Grant, Planner, Queue
@@ -51,8 +54,14 @@ class SchedulerSpec(msgspec.Struct, frozen=True):
 class ProposerLink:
     address: str
     drafters: list[str]
+    feed: Feed
     copies: Copies = field(default_factory=lambda: Copies(with_grammar=True))
     is_late: bool = False  # it is asked for nothing more until it answers
+
+    def forget(self, requests: list[Request]) -> Forget | None:
+        only_fed = [request for request in requests if self.feed.forget(request) and request not in self.copies]
+        updates = self.copies.forget(requests) + [Update(request.key, []) for request in only_fed]
+        return Forget(updates) if updates else None
 
 
 @dataclass
@@ -78,7 +87,8 @@ class _Drafting:
 class _Scoring:
     grants: dict[int, Grant]
     started: float
-    drafters: list[str]
+    proposer: ProposerLink | None
+    features_from: dict[int, int | None]
     draft_seconds: float | None  # None if no draft was asked for
 
     def unfinished(self) -> list[Request]:
@@ -111,12 +121,15 @@ class Lane:
                 drafting.proposer.is_late = True
             if drafting.proposer.is_late:
                 self.on_drafts(Drafts(step, {}))
+        if proposer and proposer.is_late:
+            proposer = None
         while len(self._drafting) + len(self._scoring) < self._context.spec.steps_in_flight:
             requests = self._next_batch()
-            if not (proposer and not proposer.is_late and self._draft(requests, proposer)) and not self._score(
-                requests
-            ):
+            if not (proposer and self._draft(requests, proposer)) and not self._score(requests, proposer):
                 break
+
+    def forget(self, requests: list[Request]) -> Forget | None:
+        return Forget(updates) if (updates := self.copies.forget(requests)) else None
 
     def abandon_steps(self) -> list[Request]:
         """Gives up on the verdicts that are due, and returns the requests that waited for them."""
@@ -136,7 +149,8 @@ class Lane:
             for request in drafting.requests:
                 request.in_flight = False
             requests = [request for request in drafting.requests if not request.finish_reason]
-            self._score(requests, message.drafts, drafting.proposer.drafters, seconds)
+            drafting.proposer.feed.rewind(message.first_lacking)
+            self._score(requests, drafting.proposer, message.drafts, seconds)
 
     def on_verdicts(self, message: Verdicts) -> Iterator[tuple[Request, Progress]]:
         step = self._scoring.pop(message.step, None)
@@ -161,6 +175,8 @@ class Lane:
             self.planner.settle(grant, delivered)
             if not verdict.failure:
                 self.planner.publish(request)
+                if step.proposer and (first := step.features_from[request.key]) is not None:
+                    step.proposer.feed.note(request, message.step, first)
             if verdict.failure and not request.finish_reason:
                 request.fail(verdict.failure)
             stats.totals["generation_tokens"] += len(progress.tokens)
@@ -169,8 +185,8 @@ class Lane:
                 if self.planner.prefixes.is_enabled:
                     stats.totals["prefix_cache_queries"] += len(request.spec.prompt)
                     stats.totals["prefix_cache_hits"] += progress.num_cached_tokens
-            if grant.draft:
-                stats.count_draft(grant.draft, delivered, step.drafters)
+            if grant.draft and step.proposer:
+                stats.count_draft(grant.draft, delivered, step.proposer.drafters)
             yield request, progress
 
     def _next_batch(self) -> list[Request]:
@@ -196,7 +212,9 @@ class Lane:
             request.in_flight = True
         step = next(self._context.step_ids)
         self._drafting[step] = _Drafting(requests, proposer, self._context.clock())
-        items = [DraftItem(proposer.copies.update(request), request.max_draft_depth) for request in decoding]
+        items = [
+            DraftItem(proposer.copies.update(each), each.max_draft_depth, proposer.feed[each]) for each in decoding
+        ]
         ahead = self._context.spec.steps_in_flight > 1 and len(self.planner.running) == 1
         self._context.send(proposer.address, DraftCall(step, items, max_size, self._trees, prices, ahead))
         return True
@@ -204,21 +222,24 @@ class Lane:
     def _score(
         self,
         requests: list[Request],
+        proposer: ProposerLink | None,
         drafts: dict[int, Draft] | None = None,
-        drafters: list[str] | None = None,
         draft_seconds: float | None = None,
     ) -> bool:
         grants = self.planner.plan(requests, drafts or {})
         if not grants:
             return False
         step = next(self._context.step_ids)
-        call = ScoreCall(step, self.planner.take_moves(), [self._item(grant) for grant in grants])
+        items = [self._item(grant, proposer) for grant in grants]
+        features_from = {item.update.key: item.features_from for item in items}
+        is_fed = any(first is not None for first in features_from.values())
+        call = ScoreCall(step, self.planner.take_moves(), items, proposer.address if proposer and is_fed else None)
         by_key = {grant.request.key: grant for grant in grants}
-        self._scoring[step] = _Scoring(by_key, self._context.clock(), drafters or [], draft_seconds)
+        self._scoring[step] = _Scoring(by_key, self._context.clock(), proposer, features_from, draft_seconds)
         self._context.send(self.address, call)
         return True
 
-    def _item(self, grant: Grant) -> ScoreItem:
+    def _item(self, grant: Grant, proposer: ProposerLink | None) -> ScoreItem:
         request, masks = grant.request, None
         if request.grammar_state and grant.end_position == len(request.tokens):
             started = self._context.clock()
@@ -233,6 +254,7 @@ class Lane:
             masks,
             request.prompt_logprobs_from,
             self.planner.prefixes.use_state(request.lease, grant.end_position),
+            proposer.feed.first_wanted(request, grant.end_position) if proposer else None,
         )
 
     def _learn(self, step: _Scoring, message: Verdicts) -> None:

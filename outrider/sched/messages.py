@@ -1,6 +1,6 @@
 """Everything that roles and clients say to each other. On the wire it is msgpack."""
 
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 
@@ -153,10 +153,15 @@ class ScorerReady(_Message):
 
 class ProposerSetup(_Message):
     card: ModelCard
+    first_step: int = 1  # of this scheduler
+
+
+FeatureNeed = Literal["none", "last", "all"]  # the positions whose hidden states a drafter reads
 
 
 class ProposerReady(_Message):
     drafters: list[str]
+    feature_need: FeatureNeed = "none"
 
 
 class Serving(_Message):
@@ -214,9 +219,17 @@ class Forget(_Message):
     updates: list[Update]
 
 
+class Fed(_Part):
+    """A request's features were last sent by this step, and are good up to this position."""
+
+    step: int
+    end: int
+
+
 class DraftItem(_Part):
     update: Update
     max_depth: int
+    fed: Fed | None = None
 
 
 class Prices(_Part):
@@ -239,6 +252,7 @@ class Drafts(_Message):
     step: int
     drafts: dict[int, Draft]
     ahead_hits: list[bool] = []  # whether drafting ahead had foreseen each last verdict
+    first_lacking: dict[int, int] = {}  # for a request whose features must be sent again, the position to start at
 
 
 MAX_UNSETTLED = 64  # rows of one request: the largest draft and the token before it
@@ -270,12 +284,31 @@ class ScoreItem(_Part):
     masks: bytes | None = None  # int32 words [1 + guesses, vocabulary / 32], a set bit for a legal token
     prompt_logprobs_from: int | None = None  # the first prompt position that still lacks them
     state: StateUse | None = None
+    features_from: int | None = None  # the first position whose features the proposer wants
 
 
 class ScoreCall(_Message):
     step: int
     moves: list[tuple[int, int]]  # cache slots to copy first, which compact the last accepted paths
     items: list[ScoreItem]
+    proposer: str | None = None  # who gets the features
+
+
+MAX_FEATURE_ROWS = 2048  # of one request in one step
+
+
+class ItemFeatures(_Part):
+    key: int
+    first_position: int
+    rows: bytes  # bfloat16: committed positions, then the guesses that may be accepted
+
+
+class Features(_Message):
+    """Hidden states of the target, from the scorer to the proposer."""
+
+    step: int
+    row_bytes: int
+    items: list[ItemFeatures]
 
 
 class RowScore(_Part):
@@ -339,6 +372,7 @@ Message = (
     | DraftCall
     | Drafts
     | ScoreCall
+    | Features
     | Scores
     | Verdicts
 )

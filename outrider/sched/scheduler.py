@@ -13,6 +13,7 @@ from outrider.errors import Failure
 from outrider.sched import messages as m
 from outrider.sched.admission import admit
 from outrider.sched.constraints import Constraints
+from outrider.sched.feed import Feed
 from outrider.sched.lane import Context, Lane, ProposerLink, SchedulerSpec
 from outrider.sched.model_card import ModelCard
 from outrider.sched.request import Request
@@ -89,8 +90,8 @@ class Scheduler:
                 self._on_started(sender, actor)
             case m.ScorerReady():
                 self._on_scorer(sender, message)
-            case m.ProposerReady(drafters):
-                self._proposers[sender] = ProposerLink(sender, drafters)
+            case m.ProposerReady(drafters, feature_need):
+                self._proposers[sender] = ProposerLink(sender, drafters, Feed(feature_need))
                 self._on_ready(sender)
             case m.Lost(address, incarnation) if incarnation >= self._incarnations.get(address, 0):
                 self._incarnations[address] = incarnation + 1
@@ -122,7 +123,7 @@ class Scheduler:
         self._outbox.clear()
         workers: list[Lane | ProposerLink] = [*self._lanes.values(), *self._proposers.values()]
         for worker in workers if self._retired else ():
-            if forget := worker.copies.forget(self._retired):
+            if forget := worker.forget(self._retired):
                 self._send(worker.address, forget)
         self._retired.clear()
 
@@ -201,7 +202,7 @@ class Scheduler:
     def _on_started(self, address: str, actor: m.ActorInfo) -> None:
         self._actors[address] = actor
         if address.startswith("proposer") and self._has_card:
-            self._send(address, m.ProposerSetup(self._card))
+            self._send(address, m.ProposerSetup(self._card, self._context.spec.first_step))
         if address == m.SAMPLER:
             self._replay_steps()  # a draft that came while there was no sampler has started one
             self._on_ready(address)

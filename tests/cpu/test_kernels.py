@@ -80,7 +80,9 @@ def test_sixteen_bit_integers_keep_large_weights_and_never_overflow():
     read, peaks = linear(weight)(torch.eye(200)).T, weight.abs().amax(1, keepdim=True)
     allowed = torch.where(weight.abs() >= peaks / 128, 0, peaks * 2**-15)
     assert ((read - weight).abs() <= allowed + 2e-7 * weight.abs()).all()
-    assert torch.allclose(linear(weight).weight_rows[torch.tensor([[39, 2]])][0], read[[39, 2]], rtol=1e-6, atol=0)
+    assert torch.allclose(
+        CpuBackend(1).weight_rows(linear(weight))[torch.tensor([[39, 2]])][0], read[[39, 2]], rtol=1e-6, atol=0
+    )
     highest = torch.full((1, 64), 255 / 256)
     assert linear(highest)(torch.ones(1, 64)).item() == pytest.approx(63.75, rel=1e-3)
     assert linear(highest)(torch.full((1, 64), torch.nan)).isnan().all()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from torch import Tensor
 
 from outrider.actors.shards import orders
 from outrider.errors import Failure, ShardLostError
@@ -55,6 +56,10 @@ class LeadingRunner(Runner):
         with self._as_one():
             self._tell(orders.Pass([dataclasses.replace(span, wanted=()) for span in spans]))
             return self._own.forward(spans)
+
+    def read_features(self, addresses: Sequence[int]) -> Tensor:
+        """Every shard has the whole residual stream."""
+        return self._own.read_features(addresses)
 
     def measure_passes(self) -> dict[int, float]:
         """The family chooses the passes, by this shard's clock, so the followers must be told of each."""

@@ -11,10 +11,11 @@ from outrider.cluster.cli.check import check
 from outrider.cluster.cli.generate import generate
 from outrider.cluster.cli.manage import status, stop
 from outrider.cluster.cli.serve import serve
+from outrider.cluster.cli.train import train
 from outrider.errors import OutriderError, describe_invalid
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, serve, batch, bench, check, status, stop):
+for command in (generate, serve, batch, bench, train, check, status, stop):
     app.command()(command)
 
 

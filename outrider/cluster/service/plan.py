@@ -70,13 +70,13 @@ def make_plan(asked: Config, cluster: Cluster = None) -> Plan:
         chat_template=_read_template(config.chat_template),
     )
     needs_costs = speculation.adaptive and speculation.max_draft_size > 0
-    scorer = ScorerSpec(target, config.logprobs_mode, needs_costs)
+    drafter = _drafter_spec(config, target) if speculation.max_draft_size else None
+    scorer = ScorerSpec(target, config.logprobs_mode, needs_costs, drafter)
     scorers = [RoleSpec(f"scorer/{index}", scorer, target.device) for index in range(config.scorer.most_replicas)]
     workers = [*scorers[: config.scorer.replicas], RoleSpec(m.SAMPLER, None)]
     extra_scorers = scorers[config.scorer.replicas :]
-    if speculation.max_draft_size:
+    if drafter:
         device = config.proposer.device or HOST
-        drafter = _drafter_spec(config, device)
         workers += [RoleSpec(f"proposer/{index}", drafter, device) for index in range(config.proposer.replicas)]
     scheduler = SchedulerSpec(
         workers=[role.address for role in workers],
@@ -105,8 +105,8 @@ def _overlaps(config: Config) -> bool:
     return bool(config.placement == "split" and are_apart and config.speculative_config.model)
 
 
-def _drafter_spec(config: Config, device: str) -> DrafterSpec:
-    speculation, model = config.speculative_config, None
+def _drafter_spec(config: Config, target: ModelSpec) -> DrafterSpec:
+    speculation, device, model = config.speculative_config, config.proposer.device or HOST, None
     if speculation.model:
         model = ModelSpec(
             Checkpoint.resolve(speculation.model, speculation.revision),
@@ -118,7 +118,7 @@ def _drafter_spec(config: Config, device: str) -> DrafterSpec:
             prefix_cache_bytes=_prefix_cache_bytes(config) // _DRAFTER_CACHE_DIVISOR,
             num_threads=_num_threads(config, config.proposer),
         )
-    return DrafterSpec(speculation.method, model, speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+    return DrafterSpec(speculation.method, model, speculation.prompt_lookup_min, speculation.prompt_lookup_max, target)
 
 
 def _prefix_cache_bytes(config: Config) -> int:

@@ -15,7 +15,8 @@ from outrider.devices.cpu.kernels.isa import HAS_BF16_DOT, HAS_INT16_DOT, ISA
 from outrider.devices.cpu.kernels.program import Team
 from outrider.devices.cpu.layers import Linear, Rowwise, padded_floats
 from outrider.devices.cpu.states import CpuStates, state_bytes
-from outrider.models.backend import Activation, AttentionSpec, Backend, Forward, PagedCache
+from outrider.devices.cpu.weights import FixedPointRows
+from outrider.models.backend import Activation, AttentionSpec, Backend, Forward, PagedCache, Rows
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.layout import DecoderLayout
 from outrider.models.recurrence import Recurrence, StateCache
@@ -64,6 +65,10 @@ class CpuBackend:
         else:
             format_ = _WIDENED[weight.dtype]
         return Linear(self._team, format_, weight.detach(), bias, self._arena)
+
+    def weight_rows(self, linear: nn.Module) -> Rows | None:
+        assert isinstance(linear, Linear)
+        return None if linear.scales is None else FixedPointRows(linear.panels, linear.scales, linear.in_features)
 
     def norm(self, gain: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> nn.Module:
         length = formats.round_up(len(gain), formats.MAX_BLOCK_VALUES)

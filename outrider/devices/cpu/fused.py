@@ -15,6 +15,7 @@ from outrider.devices.cpu.layers import Rowwise, linear_call, rowwise_call
 from outrider.devices.cpu.memory import zero_pages
 from outrider.devices.cpu.states import CpuStates
 from outrider.models.batch import FlatBatch
+from outrider.models.features import FINAL
 from outrider.models.layout import DecoderLayout
 
 
@@ -61,6 +62,8 @@ class FusedPass:
         if self._states:
             self._states.begin(batch)
         self._team.run(self._program)
+        if (taps := self._layout.taps) and self._layout.branch_scale != 1:
+            taps.rows[:num_rows, [tap != FINAL for tap in taps.layers]] *= self._layout.branch_scale
         logits = self._logits[:num_wanted, : self._vocab_size]
         if self._layout.logit_scale != 1:
             logits *= self._layout.logit_scale
@@ -74,11 +77,14 @@ class FusedPass:
         calls: list[Call] = []
         rows, residual, picks = self._num_rows, self._residual, None
         copy = Rowwise(self._team, rowwise.COPY)
-        attention_layers = itertools.count()
+        attention_layers, num_layers = itertools.count(), len(self._layout.layers)
+        taps = self._layout.taps
+        needs_all_rows = taps and not {FINAL, num_layers}.isdisjoint(taps.layers)
         for index, layer in enumerate(self._layout.layers):
+            calls += self._tap(index, copy)
             calls += self._product(layer.attention_norm, residual, layer.qkv, self._qkv, rows)
             calls += self._mixing(layer.mixer) if layer.mixer else self._attention(next(attention_layers), layer)
-            if index == len(self._layout.layers) - 1:  # from here on, only rows that need logits matter
+            if index == num_layers - 1 and not needs_all_rows:  # from here on, only rows that need logits matter
                 rows, residual, picks = self._num_wanted, self._wanted_residual, self._wanted
                 ends = _ends(self._residual, residual)
                 calls.append(rowwise_call(self._team, rowwise.COPY, self._hidden_size, rows=rows, picks=picks, **ends))
@@ -94,7 +100,24 @@ class FusedPass:
             calls += self._product(
                 layer.activation, self._up, [layer.down], residual, rows, adds=True, multiplier_offset=gate
             )
-        return calls + self._product(self._layout.final_norm, residual, [self._layout.head], self._logits, rows)
+        final_norm, picks = self._layout.final_norm, self._wanted if needs_all_rows else None
+        calls += self._tap(num_layers, copy) + self._tap(FINAL, final_norm)
+        return calls + self._product(
+            final_norm, residual, [self._layout.head], self._logits, self._num_wanted, picks=picks
+        )
+
+    def _tap(self, layer: int, how: Rowwise) -> list[Call]:
+        places = self._layout.taps.places_of(layer) if self._layout.taps else []
+        return [
+            self._on_residual(how, self._hidden_size, rows=self._num_rows, **_ends(self._residual, place.numpy()))
+            for place in places
+        ]
+
+    def _on_residual(self, before: Rowwise, width: int, **arguments: Any) -> Call:
+        """The residual is kept divided by the branches' scale. A norm of it differs only in its epsilon."""
+        call = before.call(width, **arguments)
+        call.record["epsilon"] /= self._layout.branch_scale**2
+        return call
 
     def _product(
         self,
@@ -112,11 +135,8 @@ class FusedPass:
             "out": self._inputs,
             "format": layers[0].format,
         }
-        preparing = before.call(layers[0].in_features, rows=rows, **packing, **options)
-        # The residual is kept divided by the branches' scale. A norm of it differs only in its epsilon.
-        preparing.record["epsilon"] /= self._layout.branch_scale**2
         return [
-            preparing,
+            self._on_residual(before, layers[0].in_features, rows=rows, **packing, **options),
             linear_call(layers, rows=rows, inputs=self._inputs, out=out, out_stride=out.strides[0], adds_to_out=adds),
         ]
 

@@ -14,7 +14,7 @@ from outrider.devices.cpu.kernels.linear import LINEAR
 from outrider.devices.cpu.kernels.program import Call, Program, Team
 from outrider.devices.cpu.kernels.tile import tile_function
 from outrider.devices.cpu.memory import Arena
-from outrider.devices.cpu.weights import FixedPointRows, pack_panels
+from outrider.devices.cpu.weights import pack_panels
 
 _SHARED_FROM_WORK = 1 << 20  # weight bytes times rows; for less, waking a thread costs more than it saves
 _SHARED_FROM_VALUES = 1 << 17
@@ -71,7 +71,6 @@ class Linear(nn.Module):
         self.panels, self.scales = pack_panels(weight, format_, arena)
         self._arena = arena  # the panels may point into it
         self.out_features, self.in_features = weight.shape
-        self.weight_rows = None if self.scales is None else FixedPointRows(self.panels, self.scales, self.in_features)
         self.padded_width = len(self.panels) * PANEL
         self.padded_bias = None if bias is None else padded_floats(bias, self.padded_width)
         self.weight = torch.empty(0, dtype=torch.float32)  # some stock models read their dtype from it

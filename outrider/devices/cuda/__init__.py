@@ -60,5 +60,6 @@ FAMILY = Family(
     ray_environment=_ray_environment,
     memory_share=MEMORY_SHARE,
     torch_device="cuda",
+    training_device="cuda",
     max_num_batched_tokens=2048,
 )

@@ -108,6 +108,9 @@ class CudaBackend:
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
         return layers.Linear.of(self.device, weight, bias, self._dtype, self._int8)
 
+    def weight_rows(self, linear: nn.Module) -> None:
+        return None
+
     def norm(self, gain: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> nn.Module:
         return layers.Norm(self.device, gain, bias, epsilon, centered)
 

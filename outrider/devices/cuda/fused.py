@@ -15,6 +15,7 @@ from outrider.devices.cuda.logits import CudaLogits
 from outrider.devices.cuda.states import CudaStates
 from outrider.devices.cuda.tables import Table
 from outrider.models.batch import FlatBatch
+from outrider.models.features import FINAL
 from outrider.models.layout import DecoderLayout
 
 
@@ -84,8 +85,10 @@ class FusedPass:
         layout, dtype, scale = self._layout, self._dtype, self._layout.branch_scale
         branch = as_rows(layout.embed(self._column(0, num_rows), self._column(1, num_rows)))[:, None]
         residual, attention_layers = None, itertools.count()
-        for layer, qkv, up in zip(layout.layers, self._qkv, self._up, strict=True):
+        for index, (layer, qkv, up) in enumerate(zip(layout.layers, self._qkv, self._up, strict=True)):
             hidden, residual = layer.attention_norm.of_sum(branch, dtype, residual, scale)
+            if layout.taps:
+                layout.taps.keep(index, residual)
             if qkv:
                 norms = layer.query_norm and (layer.query_norm, layer.key_norm)
                 mixed = self._cache.attend_parts(
@@ -100,4 +103,8 @@ class FusedPass:
                 hidden, residual = layer.mlp_norm.of_sum(branch, dtype, residual, scale)
                 is_gated = up.out_features > layer.down.in_features
                 branch = layer.down.parts(activate(up.parts(hidden), layer.activation.name, dtype, is_gated))
-        return layout.final_norm.of_sum(branch, dtype, residual, scale)[0]
+        hidden, residual = layout.final_norm.of_sum(branch, dtype, residual, scale)
+        if layout.taps:
+            layout.taps.keep(len(layout.layers), residual)
+            layout.taps.keep(FINAL, hidden)
+        return hidden

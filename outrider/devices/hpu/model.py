@@ -1,6 +1,6 @@
-"""A stock transformers decoder as three fixed-shape programs. They are ordinary torch, with 32-bit indices."""
+"""A stock transformers decoder as a few fixed-shape programs. They are ordinary torch, with 32-bit indices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +9,14 @@ from transformers import AttentionInterface
 
 from outrider.errors import ConfigError
 from outrider.models import layer_types
+from outrider.models.features import FINAL, STORED, watching
 from outrider.models.layout import logit_scale
 from outrider.models.swapping import RotaryTable
 
 _ATTENTION = "outrider_hpu"
 
 
-class _Paging(NamedTuple):
+class Paging(NamedTuple):
     """See `PassInputs`."""
 
     positions: Tensor
@@ -31,7 +32,7 @@ def _attention(
     key: Tensor,
     value: Tensor,
     *_mask: Any,
-    outrider_paging: _Paging | Callable[..., None],
+    outrider_paging: Paging | Callable[..., None],
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -41,9 +42,22 @@ def _attention(
 
     A layer's cache hangs on its module, and is not looked up by number, so that all layers share one compiled graph.
     """
-    if not isinstance(paging := outrider_paging, _Paging):
+    if not isinstance(paging := outrider_paging, Paging):
         paging(module, key, value, sliding_window)
         return query.transpose(1, 2), None
+    return paged_attention(module, query, key, value, paging, scaling, sliding_window, softcap), None
+
+
+def paged_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    paging: Paging,
+    scaling: float | None,
+    sliding_window: int | None,
+    softcap: float | None = None,
+) -> Tensor:
     batch, num_heads, num_rows, head_size = query.shape
     keys, values = _remember(module.cached_keys, key, paging), _remember(module.cached_values, value, paging)
     grouped = query.reshape(batch, key.shape[1], -1, head_size)  # so that no key is repeated for its query heads
@@ -56,10 +70,10 @@ def _attention(
     # A finite floor, since a row of padding sees nothing and must still not spread NaN through the spare block.
     scores = scores.view(batch, num_heads, num_rows, -1).masked_fill(~visible.unsqueeze(1), torch.finfo().min)
     shares = scores.softmax(-1).to(query.dtype).view(*grouped.shape[:3], -1)
-    return (shares @ values).view(query.shape).transpose(1, 2), None
+    return (shares @ values).view(query.shape).transpose(1, 2)
 
 
-def _remember(cache: Tensor, new: Tensor, paging: _Paging) -> Tensor:
+def _remember(cache: Tensor, new: Tensor, paging: Paging) -> Tensor:
     """Stores the new rows, and gathers each request's context as [batch, heads, context, head size]."""
     cache.index_put_((paging.addresses.flatten(),), new.transpose(1, 2).flatten(0, 1).to(cache.dtype))
     batch, context = paging.slot_positions.shape
@@ -90,9 +104,11 @@ class Decoder(nn.Module):
     """Runs a padded batch, and leaves each row's last hidden state in its place in `hidden`."""
 
     hidden: Tensor
+    features: Tensor  # by cache slot
 
-    def __init__(self, model: Any, max_positions: int) -> None:
+    def __init__(self, model: Any, max_positions: int, taps: Sequence[int]) -> None:
         super().__init__()
+        self._taps = taps
         self.stock = model.get_decoder()
         for parent in list(self.stock.modules()):
             for name, child in parent.named_children():
@@ -104,7 +120,8 @@ class Decoder(nn.Module):
     @property
     def slot_values(self) -> int:
         """The numbers that the cache holds for one token."""
-        return sum(2 * num_heads * head_size for num_heads, head_size in self._key_shapes.values())
+        keys_and_values = sum(2 * num_heads * head_size for num_heads, head_size in self._key_shapes.values())
+        return keys_and_values + len(self._taps) * self._hidden_size
 
     def allocate(self, num_slots: int, num_outputs: int) -> list[Tensor]:
         """Makes the caches and `hidden` beside the weights, and returns the caches."""
@@ -114,14 +131,21 @@ class Decoder(nn.Module):
             for name in ("cached_keys", "cached_values"):
                 caches.append(weight.new_zeros(num_slots, *key_shape))
                 module.register_buffer(name, caches[-1])
+        if self._taps:
+            self.features = weight.new_zeros(num_slots, len(self._taps) * self._hidden_size, dtype=STORED)
+            caches.append(self.features)
         return caches
 
     def forward(self, tokens: Tensor, positions: Tensor, addresses: Tensor, outputs: Tensor, *rest: Tensor) -> Tensor:
-        hidden = self._decode(tokens, positions, _Paging(positions, addresses, *rest)).flatten(0, 1)
-        self.hidden.index_put_((outputs.flatten(),), hidden)
+        with watching(self.stock, self._taps) as seen:
+            hidden = seen[FINAL] = self._decode(tokens, positions, Paging(positions, addresses, *rest))
+        self.hidden.index_put_((outputs.flatten(),), hidden.flatten(0, 1))
+        if self._taps:
+            features = torch.cat([seen[tap] for tap in self._taps], dim=2)
+            self.features.index_put_((addresses.flatten(),), features.flatten(0, 1).to(STORED))
         return hidden
 
-    def _decode(self, tokens: Tensor, positions: Tensor, paging: _Paging | Callable[..., None]) -> Tensor:
+    def _decode(self, tokens: Tensor, positions: Tensor, paging: Paging | Callable[..., None]) -> Tensor:
         embedded = self.stock.get_input_embeddings()(tokens)  # given the tokens, GPT-2 would search them for padding
         outputs = self.stock(inputs_embeds=embedded, position_ids=positions, use_cache=False, outrider_paging=paging)
         return outputs.last_hidden_state
@@ -144,7 +168,7 @@ class Decoder(nn.Module):
             raise ConfigError("it does not pass its sliding window to its attention")
 
 
-class Head(nn.Module):
+class Output(nn.Module):
     """Float32 logits for some rows of `hidden`. It is a program of its own so that its sizes do not multiply shapes."""
 
     def __init__(self, linear: nn.Module, config: Any, hidden: Tensor) -> None:
@@ -157,6 +181,15 @@ class Head(nn.Module):
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+
+class Reader(nn.Module):
+    def __init__(self, table: Tensor) -> None:
+        super().__init__()
+        self.table = table
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.table.index_select(0, rows)
 
 
 class Mover(nn.Module):

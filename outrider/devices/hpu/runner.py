@@ -9,16 +9,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from outrider.devices.buckets import Buckets, Piece, Shape, ladder
+from outrider.devices.buckets import Buckets, Piece, Shape, ladder, padded
 from outrider.devices.compiled import CompiledRunner, find_misfit, refusal
 from outrider.devices.hpu.bridge import Bridge
+from outrider.devices.hpu.head import HpuHeadRunner
 from outrider.devices.hpu.inputs import move_inputs, pass_inputs
-from outrider.devices.hpu.model import Decoder, Head, Mover
+from outrider.devices.hpu.model import Decoder, Mover, Output, Reader
 from outrider.devices.hpu.options import HpuOptions
 from outrider.errors import ConfigError
 from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.collectives import LIBRARIES, ShardGroup
+from outrider.models.head import Head
 from outrider.models.loading import load_model, read_card
 from outrider.models.sharding import shard_model
 from outrider.sched.messages import Capabilities
@@ -55,7 +57,7 @@ class HpuRunner(CompiledRunner):
             for text in self._trial_texts()
         }
         try:
-            decoder = Decoder(model, self.card.max_model_len)
+            decoder = Decoder(model, self.card.max_model_len, spec.taps)
             if group:
                 shard_model(model, group)
         except (ConfigError, TypeError, AttributeError) as error:
@@ -69,8 +71,9 @@ class HpuRunner(CompiledRunner):
         free = bridge.free_bytes()
         self.num_blocks = self._size_cache(spec, block_bytes, group.size * group.least(free) if group else free)
         caches = decoder.allocate((self.num_blocks + 1) * options.block_size, self._spare_row + 1)
-        self._head = bridge.prepare(Head(linear, config.get_text_config(), decoder.hidden))
+        self._head = bridge.prepare(Output(linear, config.get_text_config(), decoder.hidden))
         self._decoder, self._mover = bridge.prepare(decoder, has_collectives=bool(group)), bridge.prepare(Mover(caches))
+        self._reader = bridge.prepare(Reader(decoder.features)) if spec.taps else None
         self._warm_up()
         if fault := self._find_fault(lambda text: expected[tuple(text)]):
             raise refusal(spec, config, fault)
@@ -91,6 +94,18 @@ class HpuRunner(CompiledRunner):
             addresses = move_inputs(moves[first : first + _MOVES_PER_CALL], _MOVES_PER_CALL, spare_address)
             self._mover(*map(self._bridge.upload, addresses))
 
+    @torch.no_grad()
+    def read_features(self, addresses: Sequence[int]) -> torch.Tensor:
+        assert self._reader
+        parts = []
+        for first in range(0, len(addresses), self.max_rows):
+            part = addresses[first : first + self.max_rows]
+            size = next(size for size in self._head_sizes if size >= len(part))
+            parts.append(
+                self._reader(self._bridge.upload(padded([part], (1, size), 0, np.int32)[0])).cpu()[: len(part)]
+            )
+        return torch.cat(parts)
+
     def _decode(self, shape: Shape, pieces: list[Piece]) -> None:
         inputs = pass_inputs(shape, pieces, self.capabilities.block_size, self.num_blocks, self._spare_row)
         self._decoder(*map(self._bridge.upload, inputs))
@@ -106,6 +121,8 @@ class HpuRunner(CompiledRunner):
             self.move([(0, 0)])
             for size in self._head_sizes:
                 self._logits(size)
+                if self._reader:
+                    self.read_features([0] * size)
 
 
 def _find_experts(config: Any) -> str | None:
@@ -123,6 +140,10 @@ def _open_bridge(spec: ModelSpec, config: Any, is_drafter: bool) -> Bridge:
 
 def create(spec: ModelSpec, config: Any, is_drafter: bool) -> HpuRunner:
     return HpuRunner(spec, config, _open_bridge(spec, config, is_drafter))
+
+
+def create_head(spec: ModelSpec, head: Head) -> HpuHeadRunner:
+    return HpuHeadRunner(spec, head, Bridge())
 
 
 def prepare_shard(spec: ModelSpec, config: Any) -> tuple[str, Callable[[ShardGroup], HpuRunner]]:

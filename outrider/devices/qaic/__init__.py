@@ -26,5 +26,5 @@ FAMILY = Family(
     has_divisible_cards=True,
     cards_for=_cards_for,
     shared_options=({"num_cores": 11}, {"num_cores": 5}),
-    lacks=("int8", "recurrent", "sliding", "tensor_parallel_size"),
+    lacks=("int8", "recurrent", "sliding", "hidden states", "tensor_parallel_size"),
 )

@@ -93,6 +93,7 @@ def _round_block(values: int, line: int, header: int) -> None:
     """The levels' sizes add up to less than 2**16, so no sum of products with 16-bit weights overflows."""
     a, b = load(values, 0), load(values, WIDTH)
     size, peak = total(absolute(a) + absolute(b)), largest(maximum(absolute(a), absolute(b)))
+    # `size` differs from itself if it is NaN, which `max` would lose and the scale must pass on.
     scale = (max(size, 2 * peak) + np.float32(1e-30)) / np.float32(65500) if size == size else size
     store_int16(line, 0, nearest_whole(a / scale))
     store_int16(line, WIDTH, nearest_whole(b / scale))

@@ -1,0 +1,1 @@
+"""`outrider train`: from a file of requests to a learned drafter."""

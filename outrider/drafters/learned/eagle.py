@@ -1,0 +1,87 @@
+"""EAGLE and EAGLE-2: a decoder layer that predicts the target's next hidden state."""
+
+import torch
+from torch import Tensor, nn
+
+from outrider.drafters.learned.base import (
+    Config,
+    LearnedHead,
+    Tensors,
+    embedding_layer,
+    output_layer,
+    random_weight,
+    scale_weight,
+)
+from outrider.drafters.learned.decoder_layer import MAX_DEPTH, DecoderLayer, read_shape, untrained_layer
+from outrider.drafters.learned.files import Files
+from outrider.drafters.learned.target import Target
+from outrider.drafters.learned.weights import Weights
+from outrider.models.head import Attend
+
+_MAX_LAYERS = 3  # a checkpoint with more is a draft model, and its weights need not be fetched to tell
+
+
+class Eagle(LearnedHead):
+    renames = ((r"^(model\.)+", ""),)
+    max_depth, num_stages, trained_depth = MAX_DEPTH, 2, 2
+
+    @staticmethod
+    def recognizes(files: Files) -> bool:
+        """The original's config is that of a plain Llama, so only its tensors tell."""
+        if files.config.get("model_type") == "eagle":
+            return True
+        is_small = files.config.get("num_hidden_layers", _MAX_LAYERS + 1) <= _MAX_LAYERS
+        return is_small and not {"fc.weight", "model.fc.weight"}.isdisjoint(files.file_of_tensor)
+
+    def _build(self, config: Config, weights: Weights, target: Target) -> None:
+        decoder = config["model"] if isinstance(config.get("model"), dict) else config
+        shape = read_shape(decoder)
+        target.expect("hidden size", shape.hidden_size, target.hidden_size)
+        target.expect("vocabulary size", decoder.get("vocab_size"), target.vocab_size)
+        width = self.state_width = target.hidden_size
+        self.embedding = embedding_layer(weights, "embed_tokens", width, target)
+        self.fc = weights.linear("fc", width, 2 * width)
+        indices = range(max(1, weights.count("layers.{}.self_attn.q_proj")))
+        layers = [DecoderLayer(shape, weights, index, width, self.context) for index in indices]
+        self.layers, self.attention = nn.ModuleList(layers), tuple(layer.spec for layer in layers)
+        self.norms = nn.ModuleList(
+            weights.norm_if_any(f"layers.{index}.input_layernorm", width, shape.rms_norm_eps) for index in indices
+        )
+        self.final_norm = weights.norm_if_any("norm", width, shape.rms_norm_eps)
+        tokens = weights.take_any("token_map", None)
+        self._limit_vocabulary(tokens, target)
+        self.lm_head = output_layer(weights, "lm_head", width, tokens, target)
+
+    def advance(self, inputs: Tensor, tokens: Tensor, positions: Tensor, stage: int, attend: Attend) -> Tensor:
+        states = self.fc(torch.cat([self.embedding(tokens), inputs], dim=1))
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            states = layer(states, norm(states), positions, attend)
+        return self.final_norm(states)
+
+    def predict(self, states: Tensor, stage: int) -> Tensor:
+        return states
+
+    def output(self, stage: int) -> nn.Module:
+        return self.lm_head
+
+    @staticmethod
+    def untrained(target: Target, common_tokens: Tensor) -> tuple[Config, Tensors]:
+        width = target.hidden_size
+        config, tensors = untrained_layer(target, width)
+        config |= {"architectures": ["LlamaForCausalLM"], "bias": False}
+        return config, tensors | {"fc.weight": random_weight(width, 2 * width)}
+
+    def start_training(self, target: Target, feature_sizes: Tensor, final_sizes: Tensor) -> None:
+        """With no norm at either end, its states have the sizes of the target's."""
+        super().start_training(target, feature_sizes, final_sizes)
+        [layer] = self.layers
+        assert isinstance(layer, DecoderLayer)
+        input_sizes = torch.cat([target.embedding.float().std().expand_as(feature_sizes), feature_sizes])
+        scale_weight(self.fc, feature_sizes[:, None] / input_sizes)
+        for reader in (layer.query, layer.key, layer.value):
+            scale_weight(reader, 1 / feature_sizes)
+        for writer in (layer.out, layer.down):
+            scale_weight(writer, feature_sizes[:, None])
+
+
+HEAD = Eagle

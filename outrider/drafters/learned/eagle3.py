@@ -1,0 +1,119 @@
+"""EAGLE-3: a decoder layer that reads three depths of the target, and has a small vocabulary of its own."""
+
+import torch
+from torch import Tensor, nn
+
+from outrider.drafters.learned.base import (
+    Config,
+    LearnedHead,
+    Tensors,
+    embedding_layer,
+    output_layer,
+    random_weight,
+    scale_weight,
+)
+from outrider.drafters.learned.decoder_layer import MAX_DEPTH, DecoderLayer, read_shape, untrained_layer
+from outrider.drafters.learned.files import Files
+from outrider.drafters.learned.target import Target
+from outrider.drafters.learned.weights import Weights
+from outrider.models.features import FINAL
+from outrider.models.head import Attend
+
+_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+
+class Eagle3(LearnedHead):
+    renames = ((r"^model\.", ""), (r"^midlayer\.", "layers.0."))
+    ignored = r"rotary_emb\.|^t2d$|^verifier_"
+    max_depth, num_stages, trained_depth = MAX_DEPTH, 2, 2
+
+    @staticmethod
+    def recognizes(files: Files) -> bool:
+        names = [files.config.get("speculators_model_type"), *(files.config.get("architectures") or ())]
+        return "draft_vocab_size" in files.config or any("eagle3" in str(name).lower() for name in names)
+
+    @staticmethod
+    def taps(config: Config, target: Target) -> tuple[int, ...]:
+        count, nested = target.num_layers, config.get("eagle_config") or {}
+        if not nested.get("use_aux_hidden_state", True):
+            return (FINAL,)
+        # SpecForge numbers the layer that a state leaves, and the others the layer that it enters.
+        taps = config.get(_LAYER_IDS) or [id_ + 1 for id_ in nested.get(_LAYER_IDS) or ()] or [2, count // 2, count - 3]
+        if not 0 <= min(taps) <= max(taps) <= count:
+            raise target.mismatch(f"it reads the layers {taps}, and the target has {count}")
+        return tuple(taps)
+
+    def _build(self, config: Config, weights: Weights, target: Target) -> None:
+        decoder = config.get("transformer_layer_config") or config
+        shape, taps = read_shape(decoder), self.taps(config, target)
+        width, eps = shape.hidden_size, shape.rms_norm_eps
+        target.expect("hidden size", config.get("target_hidden_size") or width, target.hidden_size)
+        target.expect("vocabulary size", decoder.get("vocab_size"), target.vocab_size)
+        self.state_width = width
+        self.embedding = embedding_layer(weights, "embed_tokens", width, target)
+        self.features_norm = weights.norm_if_any("input_norm", self.feature_width, eps)
+        self.tap_norms = nn.ModuleList(
+            weights.norm(f"fc_norm.{index}", target.hidden_size, eps) for index in range(weights.count("fc_norm.{}"))
+        )
+        self.fc: nn.Module = nn.Identity()
+        if taps == (FINAL,):
+            weights.take_any("fc.weight", None, None)
+        else:
+            self.fc = weights.linear("fc", width, self.feature_width)
+        self.token_norm = weights.norm("layers.0.input_layernorm", width, eps)
+        self.state_norm = weights.norm("layers.0.hidden_norm", width, eps)
+        self.layer = DecoderLayer(shape, weights, 0, 2 * width, self.context)
+        self.attention = (self.layer.spec,)
+        self.final_norm = weights.norm("norm", width, eps)
+        offsets = weights.take_any("d2t", None)
+        self.tokens = None if offsets is None else offsets + torch.arange(len(offsets))
+        self._limit_vocabulary(self.tokens, target)
+        self.lm_head = output_layer(weights, "lm_head", width, self.tokens, target)
+        self.norms_residual, self.norms_output = config.get("norm_before_residual"), config.get("norm_output")
+
+    def advance(self, inputs: Tensor, tokens: Tensor, positions: Tensor, stage: int, attend: Attend) -> Tensor:
+        states = inputs if stage else self._combine(inputs)
+        normed = self.state_norm(states)
+        joined = torch.cat([self.token_norm(self.embedding(tokens)), normed], dim=1)
+        states = self.layer(normed if self.norms_residual else states, joined, positions, attend)
+        return self.final_norm(states) if self.norms_output else states
+
+    def predict(self, states: Tensor, stage: int) -> Tensor:
+        return states if self.norms_output else self.final_norm(states)
+
+    def output(self, stage: int) -> nn.Module:
+        return self.lm_head
+
+    def _combine(self, features: Tensor) -> Tensor:
+        features = self.features_norm(features)
+        if self.tap_norms:
+            parts = zip(self.tap_norms, features.chunk(len(self.tap_norms), dim=1), strict=True)
+            features = torch.cat([norm(part) for norm, part in parts], dim=1)
+        return self.fc(features)
+
+    @staticmethod
+    def untrained(target: Target, common_tokens: Tensor) -> tuple[Config, Tensors]:
+        width, count = target.hidden_size, target.num_layers
+        config, tensors = untrained_layer(target, 2 * width)
+        config |= {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "draft_vocab_size": len(common_tokens),
+            _LAYER_IDS: [min(2, count - 1), count // 2, count - 1],
+        }
+        norms = ("layers.0.input_layernorm", "layers.0.hidden_norm", "norm")
+        tensors |= {f"{name}.weight": torch.ones(width) for name in norms}
+        tensors |= {"fc.weight": random_weight(width, 3 * width), "lm_head.weight": target.output[common_tokens]}
+        return config, tensors | {"d2t": common_tokens - torch.arange(len(common_tokens))}
+
+    def start_training(self, target: Target, feature_sizes: Tensor, final_sizes: Tensor) -> None:
+        super().start_training(target, feature_sizes, final_sizes)
+        scale_weight(self.fc, 1 / feature_sizes)
+        scale_weight(self.final_norm, final_sizes)
+
+    def trained(self) -> Tensors:
+        assert self.tokens is not None and self.columns is not None
+        tensors = {name.replace("layers.0.", "midlayer."): each for name, each in super().trained().items()}
+        return tensors | {"d2t": self.tokens - torch.arange(len(self.tokens)), "t2d": self.columns < len(self.tokens)}
+
+
+HEAD = Eagle3

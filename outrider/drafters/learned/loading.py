@@ -1,0 +1,62 @@
+"""Tells from a checkpoint which kind of head it is, if any, and loads it for a target."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+
+from outrider.drafters.learned.base import Config, LearnedHead
+from outrider.drafters.learned.files import Files
+from outrider.drafters.learned.target import Target
+from outrider.drafters.methods import LEARNED_METHODS, DrafterSpec
+from outrider.errors import ConfigError
+
+TARGET_NAME, TARGET_MARK = "base_model_name_or_path", "outrider_target_mark"
+
+
+def head_class(method: str) -> type[LearnedHead]:
+    return importlib.import_module(f"{__package__}.{method}").HEAD
+
+
+def find_method(spec: DrafterSpec) -> str | None:
+    """None if the drafter's checkpoint is no head."""
+    if not spec.model:
+        return None
+    files = Files(spec.model.checkpoint)
+    found = next((method for method in LEARNED_METHODS if head_class(method).recognizes(files)), None)
+    if spec.method and spec.method != (found or "draft_model"):
+        kind = f"a head of the method {found}" if found else "no known kind of head"
+        raise ConfigError(f"the method is {spec.method}, but {files.checkpoint.source} is {kind}")
+    return found
+
+
+def find_taps(spec: DrafterSpec) -> tuple[int, ...]:
+    """The hidden states that the target must keep for this drafter."""
+    if not (method := find_method(spec)):
+        return ()
+    assert spec.model and spec.target
+    files = Files(spec.model.checkpoint)
+    with _naming(method, files):
+        return head_class(method).taps(files.config, Target(spec.target))
+
+
+def read_head(method: str, files: Files, target: Target) -> LearnedHead:
+    with _naming(method, files):
+        head = head_class(method)(files.config, files.tensors(), target)
+        target.expect_maker(_target_name(files.config), files.config.get(TARGET_MARK))
+    del head.weights  # or it would keep the modules that a device replaces
+    return head
+
+
+def _target_name(config: Config) -> str | None:
+    return config.get(TARGET_NAME) or config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
+
+
+@contextlib.contextmanager
+def _naming(method: str, files: Files) -> Iterator[None]:
+    start = f"cannot draft with the {method} head {files.checkpoint.source}"
+    try:
+        yield
+    except KeyError as error:
+        raise ConfigError(f"{start}: its config.json lacks or does not know {error}") from error
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ConfigError(f"{start}: {error}") from error

@@ -1,0 +1,1 @@
+"""Distils a learned drafter from the target's own answers."""

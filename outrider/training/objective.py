@@ -1,0 +1,77 @@
+"""Runs a head as it will draft, each depth on its own earlier states, and compares it with the target."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention, smooth_l1_loss
+
+from outrider.drafters.learned.base import LearnedHead
+from outrider.training.corpus import Batch
+
+_DEPTH_DISCOUNT = 0.6
+_TEACHER_TEMPERATURE = 0.7  # the target's likeliest tokens are the ones worth guessing
+_IMITATION_WEIGHT = 2.0
+
+
+class _Unrolled:
+    """At depth 0 a row sees the rows up to it. Deeper, it also sees itself at each depth so far, as a guess does."""
+
+    def __init__(self, sizes: list[tuple[int, int]]) -> None:
+        self._sizes = sizes
+        self._earlier: dict[int, list[list[tuple[Tensor, Tensor]]]] = defaultdict(list)  # by layer, depth and window
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        earlier = self._earlier[layer]
+        counts = [num_learned if earlier else num_rows for num_rows, num_learned in self._sizes]
+        earlier.append(list(zip(keys.split(counts), values.split(counts), strict=True)))
+        results = []
+        for own, (num_rows, _), *depths in zip(queries.split(counts), self._sizes, *earlier, strict=True):
+            visible = None
+            if len(depths) > 1:
+                before = own.new_ones(len(own), num_rows, dtype=torch.bool).tril(num_rows - len(own))
+                itself = torch.eye(len(own), dtype=torch.bool, device=own.device)
+                visible = torch.cat([before, *[itself] * (len(depths) - 1)], dim=1)
+            heads = (each.transpose(0, 1)[None] for each in (own, *map(torch.cat, zip(*depths, strict=True))))
+            mixed = scaled_dot_product_attention(*heads, attn_mask=visible, is_causal=visible is None, enable_gqa=True)  # type: ignore[misc]
+            results.append(mixed[0].transpose(0, 1))
+        return torch.cat(results)
+
+
+def predictions(head: LearnedHead, batch: Batch) -> Iterator[Tensor]:
+    """For each depth, what the learned rows feed to the output layer."""
+    attend, positions = _Unrolled(batch.sizes).attend, batch.positions[batch.learned]
+    if head.attention:
+        states = head.advance(batch.features, batch.tokens, batch.positions, 0, attend)[batch.learned]
+    else:
+        states = head.advance(batch.features[batch.learned], batch.inputs[:, 0], positions, 0, attend)
+    for depth in range(batch.inputs.shape[1]):
+        if depth:
+            later = (positions + depth).clamp(max=head.context - 1)
+            states = head.advance(states, batch.inputs[:, depth], later, head.stage_of(depth), attend)
+        yield head.predict(states, head.stage_of(depth))
+
+
+class Objective:
+    """Logits are only of the common tokens. Imitating the hidden state keeps those of the others in line."""
+
+    def __init__(self, output: Tensor, tokens: Tensor, final_sizes: Tensor) -> None:
+        self._output, self._tokens, self._final_sizes = output, tokens, final_sizes
+
+    def loss(self, head: LearnedHead, batch: Batch) -> Tensor:
+        total = batch.features.new_zeros(())
+        for depth, predicted in enumerate(predictions(head, batch)):
+            inside = batch.truths[:, depth] >= 0
+            predicted, final = predicted[inside], batch.finals[inside, depth]
+            teacher = (final / _TEACHER_TEMPERATURE @ self._output.T).softmax(1)
+            disagreement = cross_entropy(predicted @ self._output.T, teacher, reduction="sum")
+            distance = smooth_l1_loss(predicted / self._final_sizes, final / self._final_sizes, reduction="sum")
+            total = total + _DEPTH_DISCOUNT**depth * (disagreement + _IMITATION_WEIGHT * distance / final.shape[1])
+        return total / len(batch.learned)
+
+    @torch.no_grad()
+    def chains(self, head: LearnedHead, batch: Batch) -> Tensor:
+        """[rows, depths]: whether the likeliest guesses are right up to that depth."""
+        guesses = [self._tokens[(predicted @ self._output.T).argmax(1)] for predicted in predictions(head, batch)]
+        return (torch.stack(guesses, dim=1) == batch.truths).cumprod(1)

@@ -1,0 +1,56 @@
+"""Runs the target over its answers, and keeps its hidden states on disk: a file for each request."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from outrider.errors import ConfigError
+from outrider.models.base import Runner
+from outrider.models.batch import Span
+from outrider.sched.messages import StateUse
+
+_PROMPT_STATE, _ANSWER_STATE = range(2)
+
+
+class Answered(NamedTuple):
+    prompt: list[int]
+    answers: list[list[int]]
+
+
+def is_recorded(path: Path, taps: Sequence[int]) -> bool:
+    if not path.exists():
+        return False
+    with safe_open(path, "pt") as file:
+        return set(map(str, taps)) <= set(file.keys())
+
+
+def record(runner: Runner, taps: Sequence[int], request: Answered, path: Path) -> None:
+    """The file has a tensor for each tap, with the rows of the prompt and then of each answer."""
+    parts = [_read(runner, request.prompt, 0, _PROMPT_STATE)]
+    parts += [_read(runner, answer, len(request.prompt), _ANSWER_STATE) for answer in request.answers]
+    by_tap = torch.cat(parts).chunk(len(taps), dim=1)
+    partial = path.with_suffix(".partial")
+    save_file(
+        {str(tap): rows.clone(memory_format=torch.contiguous_format) for tap, rows in zip(taps, by_tap, strict=True)},
+        partial,
+    )
+    partial.replace(path)
+
+
+def _read(runner: Runner, tokens: list[int], first_slot: int, state_slot: int) -> Tensor:
+    """Each answer overwrites the last one, and goes on from the prompt's cache and recurrent state."""
+    end, block_size = first_slot + len(tokens), runner.capabilities.block_size
+    if end > runner.num_blocks * block_size:
+        raise ConfigError(f"too little memory: the cache cannot hold a text of {end} tokens")
+    source = _PROMPT_STATE if first_slot else None
+    for start in range(first_slot, end, runner.max_rows):
+        chunk = tokens[start - first_slot :][: runner.max_rows]
+        state = StateUse(source, start, state_slot, start + len(chunk)) if runner.num_states else None
+        runner.forward([Span(chunk, start, range(-(-end // block_size)), (), state=state)])
+        source = state_slot
+    return runner.read_features(range(first_slot, end))

@@ -28,23 +28,32 @@ class Queue:
     """Requests that hold no cache, most urgent first."""
 
     def __init__(self) -> None:
-        self._heap: list[Request] = []
+        self._heap: list[Request] = []  # it may also hold discarded requests, though never at its top
+        self._members: set[Request] = set()
 
     def __len__(self) -> int:
-        return len(self._heap)
+        return len(self._members)
 
     def push(self, request: Request) -> None:
+        self._members.add(request)
         heapq.heappush(self._heap, request)
 
     def peek(self) -> Request | None:
         return self._heap[0] if self._heap else None
 
     def pop(self) -> Request:
-        return heapq.heappop(self._heap)
+        request = self._heap[0]
+        self.discard(request)
+        return request
 
-    def drop_finished(self) -> None:
-        self._heap = [request for request in self._heap if not request.finish_reason]
-        heapq.heapify(self._heap)
+    def discard(self, request: Request) -> None:
+        """The heap is rebuilt only once half of it has gone, so many cancels take linear time."""
+        self._members.discard(request)
+        if len(self._heap) > 2 * len(self._members):
+            self._heap = list(self._members)
+            heapq.heapify(self._heap)
+        while self._heap and self._heap[0] not in self._members:
+            heapq.heappop(self._heap)
 
 
 class Planner:

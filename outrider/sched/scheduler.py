@@ -165,12 +165,11 @@ class Scheduler:
         for request in requests:
             request.fail(failure)
             self._constraints.abandon(request)
+            self._context.waiting.discard(request)
             self._retired.append(request)
             for lane in self._lanes.values():
                 if request in lane.planner.running:
                     lane.planner.release(request)
-        if requests:
-            self._context.waiting.drop_finished()
 
     def _on_progress(self, lane: Lane, request: Request, progress: m.Progress) -> None:
         if request.finish_reason:

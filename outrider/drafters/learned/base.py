@@ -61,9 +61,15 @@ class LearnedHead(Head):
         if tokens is None:
             return
         if not 0 <= tokens.min() <= tokens.max() < target.vocab_size:
-            raise target.mismatch(f"it guesses token {tokens.max()}, and the target has {target.vocab_size}")
+            raise target.mismatch(f"it guesses token {int(tokens.max())}, and the target has {target.vocab_size}")
         self.columns = torch.full((target.vocab_size,), len(tokens), dtype=torch.int32)
         self.columns[tokens.long()] = torch.arange(len(tokens), dtype=torch.int32)
+
+
+def token_map(config: Config, weights: Weights, target: Target) -> Tensor | None:
+    """vLLM's way to a smaller vocabulary. It counts only where the config asks for one."""
+    tokens = weights.take_any("token_map", None)
+    return tokens if (config.get("truncated_vocab_size") or target.vocab_size) < target.vocab_size else None
 
 
 def output_layer(weights: Weights, name: str, width: int, tokens: Tensor | None, target: Target) -> nn.Linear:

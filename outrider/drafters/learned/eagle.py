@@ -11,6 +11,7 @@ from outrider.drafters.learned.base import (
     output_layer,
     random_weight,
     scale_weight,
+    token_map,
 )
 from outrider.drafters.learned.decoder_layer import MAX_DEPTH, DecoderLayer, read_shape, untrained_layer
 from outrider.drafters.learned.files import Files
@@ -48,7 +49,7 @@ class Eagle(LearnedHead):
             weights.norm_if_any(f"layers.{index}.input_layernorm", width, shape.rms_norm_eps) for index in indices
         )
         self.final_norm = weights.norm_if_any("norm", width, shape.rms_norm_eps)
-        tokens = weights.take_any("token_map", None)
+        tokens = token_map(config, weights, target)
         self._limit_vocabulary(tokens, target)
         self.lm_head = output_layer(weights, "lm_head", width, tokens, target)
 

@@ -113,6 +113,8 @@ class Eagle3(LearnedHead):
     def trained(self) -> Tensors:
         assert self.tokens is not None and self.columns is not None
         tensors = {name.replace("layers.0.", "midlayer."): each for name, each in super().trained().items()}
+        if len(self.tokens) == len(self.columns):  # vLLM then has no place for a map
+            return tensors
         return tensors | {"d2t": self.tokens - torch.arange(len(self.tokens)), "t2d": self.columns < len(self.tokens)}
 
 

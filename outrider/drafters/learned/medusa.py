@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from outrider.drafters.learned.base import Config, LearnedHead, Tensors, output_layer, scale_weight
+from outrider.drafters.learned.base import Config, LearnedHead, Tensors, output_layer, scale_weight, token_map
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import Weights
@@ -35,9 +35,9 @@ class Medusa(LearnedHead):
             for stage in range(self.num_stages)
         )
         self.activation = nn.SiLU()
-        self.token_map = weights.take_any("token_map", None)
+        self.token_map = token_map(config, weights, target)
         self._limit_vocabulary(self.token_map, target)
-        names = [f"lm_heads.{stage}" for stage in range(self.num_stages)] if "lm_heads.0" in weights else ["lm_head"]
+        names = [f"lm_heads.{stage}" for stage in range(weights.count("lm_heads.{}"))] or ["lm_head"]
         self.outputs = nn.ModuleList(output_layer(weights, name, width, self.token_map, target) for name in names)
         self.logit_scale = config.get("logit_scale") or 1.0
 
@@ -78,8 +78,7 @@ class Medusa(LearnedHead):
                 scale_weight(layer, feature_sizes[:, None] / feature_sizes)
 
     def trained(self) -> Tensors:
-        assert self.token_map is not None
-        return super().trained() | {"token_map": self.token_map}
+        return super().trained() | ({} if self.token_map is None else {"token_map": self.token_map})
 
 
 HEAD = Medusa

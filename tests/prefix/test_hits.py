@@ -8,8 +8,11 @@ from outrider.drafters.base import Drafter, Guess
 from outrider.models.runner import ModelRunner
 from outrider.sched.messages import Prices
 from outrider.sched.planning import Planner
-from tests.support.replies import BLOCK, ask, bits, local, random_tokens
+from tests.support.engine import local, random_tokens
+from tests.support.replies import ask, bits
 from tests.support.tiny import load_stock, stock_greedy
+
+BLOCK = 32
 
 
 @pytest.fixture(scope="module", params=["llama", "mamba", "granitemoehybrid"])
@@ -26,7 +29,7 @@ def cold(tiny_model, family):
 @pytest.fixture(scope="module")
 def warm(tiny_model, family):
     draft = {"model": tiny_model(family, noise=0.05), "adaptive": False}
-    with local(tiny_model(family), draft, max_num_batched_tokens=23) as llm:
+    with local(tiny_model(family), speculative_config=draft, max_num_batched_tokens=23) as llm:
         yield llm
 
 
@@ -124,7 +127,7 @@ def test_a_block_is_right_although_its_moves_were_pending_when_its_request_ended
     monkeypatch.setattr(Planner, "release", lambda *args: (pending.extend(args[0]._moves), release(*args)))
     monkeypatch.setattr("outrider.actors.proposer.create_drafters", lambda *_: [Forking(text)])
     monkeypatch.setattr("outrider.sched.budget.DraftBudget.prices", lambda *_: Prices([0.0] * 14, 0.0))
-    with local(tiny_model(), {"num_speculative_tokens": 14}) as llm:
+    with local(tiny_model(), speculative_config={"num_speculative_tokens": 14}) as llm:
         for salt in "abcd":
             ask(llm, [prompt], salt, max_tokens=BLOCK + 1 - len(prompt))
             num_pending = len(pending)

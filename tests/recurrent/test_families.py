@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from outrider import StructuredOutputsParams
-from tests.support.replies import ask, bits, local, losing_the_scheduler, random_tokens
+from tests.support.engine import local, random_tokens
+from tests.support.replies import ask, bits, losing_the_scheduler
 from tests.support.tiny import RECURRENT_FAMILIES, load_stock, stock_greedy, stock_logits
 
 pytestmark = pytest.mark.usefixtures("shared_compiler")
@@ -30,7 +31,9 @@ def busy(tiny_model, family):
     draft = {"model": tiny_model(family, noise=0.03), "adaptive": False, "num_speculative_tokens": 3}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("outrider.models.runner.ModelRunner._size_cache", _four_blocks_for_the_target)
-        llm = local(tiny_model(family), draft, max_num_batched_tokens=13, num_threads=2, max_model_len=128)
+        llm = local(
+            tiny_model(family), speculative_config=draft, max_num_batched_tokens=13, num_threads=2, max_model_len=128
+        )
     with llm:
         yield llm
 

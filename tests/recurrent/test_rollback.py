@@ -13,7 +13,8 @@ from outrider.models.batch import Span
 from outrider.models.checkpoint import Checkpoint, ModelSpec
 from outrider.sched.lane import SchedulerSpec
 from outrider.sched.messages import Join, Sampling, StateUse, Update
-from tests.support.replies import ask, bits, local, random_tokens
+from tests.support.engine import local, random_tokens
+from tests.support.replies import ask, bits
 from tests.support.tiny import RECURRENT_FAMILIES, VOCAB_SIZE, load_stock, stock_logits
 
 TEXT = random_tokens(30)
@@ -89,7 +90,9 @@ def test_full_empty_and_partly_wrong_drafts_in_turn(tiny_model, monkeypatch, fam
     with local(tiny_model(family)) as llm:
         expected = bits(ask(llm, [TEXT], max_tokens=100))
     monkeypatch.setattr("outrider.actors.proposer.create_drafters", lambda *_: [Scripted(TEXT + expected[0][0])])
-    with local(tiny_model(family), {"adaptive": False, "num_speculative_tokens": NUM_GUESSES}) as llm:
+    with local(
+        tiny_model(family), speculative_config={"adaptive": False, "num_speculative_tokens": NUM_GUESSES}
+    ) as llm:
         assert bits(ask(llm, [TEXT], max_tokens=100)) == expected
         accepted = llm.status()["speculation"]["accepted_by_position"]
     assert len(set(accepted)) == NUM_GUESSES
@@ -98,7 +101,10 @@ def test_full_empty_and_partly_wrong_drafts_in_turn(tiny_model, monkeypatch, fam
 @pytest.mark.parametrize(("target", "drafter"), [("llama", "mamba2"), ("mamba2", "llama")])
 def test_adaptive_drafting_across_kinds_of_model(tiny_model, target, drafter):
     prompts = [TEXT * 2, TEXT[:7] * 5]
-    with local(tiny_model(target)) as plain, local(tiny_model(target), {"model": tiny_model(drafter)}) as drafting:
+    with (
+        local(tiny_model(target)) as plain,
+        local(tiny_model(target), speculative_config={"model": tiny_model(drafter)}) as drafting,
+    ):
         assert bits(ask(drafting, prompts, max_tokens=50)) == bits(ask(plain, prompts, max_tokens=50))
 
 
@@ -135,7 +141,7 @@ def test_two_steps_in_flight_with_few_state_slots(tiny_model, monkeypatch, num_s
         "outrider.cluster.service.plan.SchedulerSpec", functools.partial(SchedulerSpec, steps_in_flight=2)
     )
     draft = {"model": tiny_model("bamba", noise=0.03), "adaptive": False}
-    with local(folder, draft, max_num_batched_tokens=50) as llm:
+    with local(folder, speculative_config=draft, max_num_batched_tokens=50) as llm:
         outputs = ask(llm, prompts, max_tokens=40)
     assert bits(outputs) == expected
     # With two slots, each saved state evicts the one before.

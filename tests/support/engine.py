@@ -18,9 +18,13 @@ def ids(tokens):
     return {"prompt_token_ids": list(tokens)}
 
 
-def random_prompt(length, seed=0):
+def random_tokens(count, seed=0):
     generator = random.Random(seed)
-    return ids(generator.randrange(2, 300) for _ in range(length))
+    return [generator.randrange(2, 300) for _ in range(count)]
+
+
+def random_prompt(length, seed=0):
+    return ids(random_tokens(length, seed))
 
 
 def greedy(**fields):

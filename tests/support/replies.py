@@ -1,30 +1,16 @@
-"""Seeded prompts, and replies in a form that compares bit for bit."""
+"""Short replies to token lists, in a form that compares bit for bit, and an interruption for them."""
 
 import contextlib
-import random
 from unittest import mock
 
-from outrider import LLM, SamplingParams
 from outrider.sched.messages import SCHEDULER_LOST, Progress
 from outrider.sched.request import Request
-from tests.support.tiny import VOCAB_SIZE
-
-BLOCK = 32
-
-
-def random_tokens(count, seed=0):
-    return random.Random(seed).choices(range(2, VOCAB_SIZE), k=count)
-
-
-def local(folder, draft=None, **options):
-    options = {"max_model_len": 512, "num_threads": 1} | options
-    return LLM(folder, placement="local", speculative_config=draft or {"method": "none"}, **options)
+from tests.support.engine import greedy
 
 
 def ask(llm, prompts, salt=None, **params):
-    params = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 2} | params
     prompts = [{"prompt_token_ids": prompt, "cache_salt": salt} for prompt in prompts]
-    return llm.generate(prompts, SamplingParams(**params))
+    return llm.generate(prompts, greedy(**{"max_tokens": 12, "logprobs": 2} | params), use_tqdm=False)
 
 
 def bits(outputs):

@@ -1,6 +1,8 @@
 import functools
+import gc
 import json
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -11,11 +13,40 @@ os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 os.environ.pop("RAY_ADDRESS", None)
 # Triton reads this when it is first imported, which other packages do too. Set it to 0 to test on a card.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+# On tiny models, torch's threads would only spin against the other test process.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, phases=[Phase.explicit, Phase.generate]
 )
 settings.load_profile("seeded")
+
+# These take up to minutes, so they start first and the short files even out the processes at the end.
+_LONG_FILES = ("tests/failover/", "tests/deploy/test_entry", "tests/shards/test_engine", "tests/batch/test_ray_jobs")
+_LONG_FILES += ("tests/examples/", "tests/cluster/", "tests/qaic/test_qaic_with", "tests/cuda/test_cuda_co")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or else extension modules report leaks at exit
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(_LONG_FILES))
+
+
+def pytest_runtest_setup():
+    _freeze_heap(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _freeze_heap(_num_modules):
+    """After any import. Closing an engine collects garbage, and a walk over all modules outlasts most tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("shared_compiler")
 LETTERS = make_tokenizer().convert_tokens_to_ids(list("ABCDE"))
 PROMPT = [*LETTERS, *LETTERS[::-1]]
 BIAS = dict.fromkeys(LETTERS, 50.0)  # leaves a vocabulary of five
-NUM_SAMPLES = 128 * 24
+NUM_SAMPLES = 128 * 10  # the rarest pair is then expected seven times, which is enough for a chi-square
 THRESHOLD = 1e-4
 
 

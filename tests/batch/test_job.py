@@ -46,7 +46,9 @@ def test_each_bad_line_gets_an_error_row_and_the_rest_finish(llm, source, output
     for number, (row, (_, *expected, cause)) in enumerate(zip(rows_of(output.read_bytes()), cases, strict=True), 2):
         assert [row["custom_id"], row["response"]["status_code"]] == expected
         assert (row["error"]["line"] == number and cause in row["error"]["message"]) if cause else not row["error"]
-    assert "(10 done by an earlier run): 2 succeeded, 8 failed" in run_job(llm, source, output)
+    summary = run_job(llm, source, output)
+    assert "(10 done by an earlier run): 2 succeeded, 8 failed" in summary
+    assert "first failure is at line 3: the prompt has 16384 tokens" in summary
 
 
 @pytest.mark.parametrize(
@@ -129,13 +131,14 @@ def test_shards_split_the_input(llm, source, tmp_path):
 
 def test_flags_fill_only_what_a_line_leaves_unset(llm, source, output):
     source.write_bytes(jsonl([{"prompt": "a"}, {"messages": MESSAGES}, {"prompt": "a", "max_tokens": 2}]))
-    run_job(llm, source, output, max_tokens=5, ignore_eos=True)
+    assert "3 were cut off" in run_job(llm, source, output, max_tokens=5, ignore_eos=True)
     assert [row["response"]["body"]["usage"]["completion_tokens"] for row in rows_of(output.read_bytes())] == [5, 5, 2]
 
 
 def test_a_line_goes_on_from_its_tokens_when_the_scheduler_is_lost(llm, source, output):
     source.write_bytes(jsonl(requests(1)))
-    run_job(ScriptedService(llm.info, ["before ", SCHEDULER_LOST], ["after", "stop"]).handle(), source, output)
+    service = ScriptedService(llm.info, ["before ", SCHEDULER_LOST], ["after", "stop"])
+    assert "cut off" not in run_job(service.handle(), source, output)
     assert texts_of(output.read_bytes()) == [("r0", "before after")]
 
 

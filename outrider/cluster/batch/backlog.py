@@ -4,8 +4,9 @@ import hashlib
 import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TextIO
 
-from outrider.cluster.api.bodies import parse_object
+from outrider.cluster.api.bodies import MAX_BODY_BYTES, parse_object
 from outrider.cluster.api.errors import ApiError
 from outrider.cluster.batch.lines import Line, custom_id_of
 from outrider.cluster.batch.storage import BatchError, Location
@@ -47,14 +48,13 @@ class Backlog:
         # A byte that is not UTF-8 is kept, and fails only its own line.
         options = {"compression": "infer", "encoding": "utf-8", "errors": "surrogateescape"}
         with self._source.fs.open(self._source.path, "rt", **options) as file:
-            return self._store(file)
+            return self._store(_requests_in(file))
 
-    def _store(self, texts: Iterable[str]) -> str:
+    def _store(self, requests: Iterable[tuple[int, bytes]]) -> str:
         digest = hashlib.sha256()
         first_fault, has_object = None, False
-        stripped = (text.lstrip("\ufeff").strip() for text in texts)  # joined files have a BOM at each seam
-        for index, (number, text) in enumerate((number, text) for number, text in enumerate(stripped, 1) if text):
-            data, first_use = text.encode(errors="surrogateescape"), number
+        for index, (number, data) in enumerate(requests):
+            first_use = number
             digest.update(data + b"\n")
             try:
                 fields, has_object = parse_object(data), True
@@ -72,3 +72,15 @@ class Backlog:
         if self._database.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (custom_id, number)).rowcount:
             return number
         return self._database.execute("SELECT number FROM ids WHERE id = ?", (custom_id,)).fetchone()[0]
+
+
+def _requests_in(file: TextIO) -> Iterator[tuple[int, bytes]]:
+    """Each line that is not blank, with its number. Of one that is too long, only enough to be refused for that."""
+    pieces = iter(lambda: file.readline(MAX_BODY_BYTES + 1), "")
+    for number, text in enumerate(pieces, 1):
+        if len(text) > MAX_BODY_BYTES and not text.endswith("\n"):
+            next((piece for piece in pieces if piece.endswith("\n")), None)  # skips the rest
+        else:
+            text = text.lstrip("\ufeff").strip()  # joined files have a BOM at each seam
+        if text:
+            yield number, text.encode(errors="surrogateescape")

@@ -11,7 +11,7 @@ from outrider.cluster.api.errors import ApiError, Json
 from outrider.cluster.batch.backlog import Backlog, Shard
 from outrider.cluster.batch.lines import CustomId, Line
 from outrider.cluster.batch.outputs import open_output
-from outrider.cluster.batch.progress import Progress
+from outrider.cluster.batch.progress import Progress, Tally
 from outrider.cluster.batch.rows import FORMAT_VERSION, encode_row, is_cut_row, read_stamp
 from outrider.cluster.batch.runner import Runner
 from outrider.cluster.batch.storage import BatchError, Location
@@ -25,7 +25,7 @@ class Job:
         self._output_url = output_url
         self._defaults = defaults
         self._earlier_configs: set[str] = set()
-        self._num_resumed = self._num_failed = 0
+        self._tally = Tally()
         with ExitStack() as stack:
             self._backlog = stack.enter_context(closing(Backlog(Location(input_url), shard)))
             self._output = stack.enter_context(closing(open_output(Location(output_url))))
@@ -39,14 +39,14 @@ class Job:
         if self._earlier_configs - {config_digest}:
             raise self._refusal("was written with another model, config or sampling flags")
         self._output.start()
-        progress = Progress(self._backlog.num_lines, self._num_resumed, self._num_failed)
+        progress = Progress(self._backlog.num_lines, self._tally)
 
         def report(line: Line, custom_id: CustomId | None, result: Json | ApiError) -> None:
-            self._output.write(encode_row(self._backlog.digest, config_digest, line, custom_id, result))
-            if isinstance(result, ApiError):
-                progress.count(True)
-            else:
-                progress.count(False, result["usage"]["prompt_tokens"], result["usage"]["completion_tokens"])
+            row = encode_row(self._backlog.digest, config_digest, line, custom_id, result)
+            self._output.write(row)
+            stamp = read_stamp(row)
+            assert stamp, "a row that cannot be read back would block resuming"
+            progress.count(stamp)
 
         def tick() -> None:
             self._output.tick()
@@ -70,8 +70,7 @@ class Job:
             if not self._backlog.remove(stamp.index):
                 raise self._refusal(f"repeats a row at line {number}")
             self._earlier_configs.add(stamp.config_digest)
-            self._num_resumed += 1
-            self._num_failed += stamp.has_failed
+            self._tally.add(stamp)
 
     def _refusal(self, fault: str) -> BatchError:
         return BatchError(f"{self._output_url} {fault}. It was left as it is: choose another output, or remove it")

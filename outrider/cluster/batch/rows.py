@@ -22,12 +22,38 @@ class Stamp:
     input_digest: str
     config_digest: str
     index: int
-    has_failed: bool
+    error: str | None
+    is_cut_off: bool  # a choice ended at its length limit
+    num_prompt_tokens: int
+    num_generated_tokens: int
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str
+
+
+class _Usage(msgspec.Struct, frozen=True):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class _Body(msgspec.Struct):
+    choices: list[_Choice] = []
+    usage: _Usage = _Usage()
+
+
+class _Response(msgspec.Struct):
+    body: _Body
+
+
+class _Error(msgspec.Struct):
+    message: str
 
 
 class _Written(msgspec.Struct):
     id: str
-    error: Json | None
+    response: _Response
+    error: _Error | None
 
 
 def read_stamp(row: bytes) -> Stamp | None:
@@ -35,8 +61,17 @@ def read_stamp(row: bytes) -> Stamp | None:
         written = msgspec.json.decode(row, type=_Written)
     except (ValueError, RecursionError):
         return None
-    match = _ID.fullmatch(written.id)
-    return match and Stamp(int(match[1]), match[2], match[3], int(match[4]), written.error is not None)
+    match, body = _ID.fullmatch(written.id), written.response.body
+    return match and Stamp(
+        version=int(match[1]),
+        input_digest=match[2],
+        config_digest=match[3],
+        index=int(match[4]),
+        error=written.error.message if written.error else None,
+        is_cut_off=any(choice.finish_reason == "length" for choice in body.choices),
+        num_prompt_tokens=body.usage.prompt_tokens,
+        num_generated_tokens=body.usage.completion_tokens,
+    )
 
 
 def is_cut_row(data: bytes, input_digest: str) -> bool:

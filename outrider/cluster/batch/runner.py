@@ -1,15 +1,15 @@
 """Keeps the engine full of a job's lines, and reports how each one ended."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Callable, Iterable
 
 from outrider.cluster.api.endpoints import EXCHANGES
-from outrider.cluster.api.errors import ApiError, Json
+from outrider.cluster.api.errors import ApiError, Json, check_roles
 from outrider.cluster.api.exchange import Exchange
 from outrider.cluster.batch.lines import CustomId, Line, identify, request_of
 from outrider.cluster.client.handle import Handle
-from outrider.errors import ServiceError
 
 logger = logging.getLogger("outrider")
 
@@ -58,7 +58,8 @@ class Runner:
         try:
             custom_id, fields = identify(line)
             path, body = request_of(fields)
-            exchange = EXCHANGES[path](self._handle, body, self._defaults)
+            prepare = functools.partial(EXCHANGES[path], self._handle, body, self._defaults)
+            exchange = prepare()
         except Exception as error:
             refusal = ApiError.of(error)
             if refusal.status == 500:
@@ -66,7 +67,7 @@ class Runner:
             self._report(line, custom_id, refusal)
             return
         self._room -= exchange.num_choices
-        result = await self._reply(exchange, lambda: EXCHANGES[path](self._handle, body, self._defaults))
+        result = await self._reply(exchange, prepare)
         self._report(line, custom_id, result)
         self._room += exchange.num_choices
         self._has_room.set()
@@ -80,8 +81,7 @@ class Runner:
             except ApiError as error:
                 if error.code == "service":
                     status = await asyncio.to_thread(self._handle.status)  # raises if the service is gone
-                    if status["missing"]:
-                        raise ServiceError(f"the service has no {' or '.join(status['missing'])}") from None
+                    check_roles(status["missing"])
                     num_failures += 1
                 if error.code not in ("service", "overloaded") or num_failures == _MAX_ATTEMPTS:
                     return error

@@ -43,7 +43,7 @@ def batch(
             summary = job.run(handle)
         except ServiceError as error:
             raise ServiceError(f"{error}. Finished rows are kept, and the same command resumes the job") from None
-    print(f"{summary} Output: {output_url}", file=sys.stderr)
+    print(f"{summary}\nOutput: {output_url}", file=sys.stderr)
 
 
 def _leave(signal_number: int, _frame: object) -> None:

@@ -7,13 +7,14 @@ import typer
 
 from outrider.cluster.cli.options import with_config, with_fields
 from outrider.cluster.config import Config
+from outrider.errors import InvalidRequestError
 from outrider.outputs import RequestOutput
 from outrider.sampling_params import SamplingParams
 
 _DEFAULT_MAX_TOKENS = 256
 
 
-@with_config(model_is_optional=False)
+@with_config
 @with_fields("sampling", SamplingParams, panel="Sampling")
 def generate(
     config: Config,
@@ -29,7 +30,7 @@ def generate(
 
     min_tokens = SamplingParams.model_validate({"max_tokens": None} | sampling).min_tokens  # fails before any loading
     sampling.setdefault("max_tokens", max(_DEFAULT_MAX_TOKENS, min_tokens))
-    text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
+    text = _read_standard_input() if prompt == "-" else prompt
     with LLM(config) as llm:
         is_chat = bool(llm.info.card.chat_templates) and not raw
         request = Chat(messages=[{"role": "user", "content": text}]) if is_chat else text
@@ -47,6 +48,13 @@ def generate(
     if error := next((sample.error for sample in output.outputs if sample.error), None):
         raise error.to_error()
     print(_summary(output), file=sys.stderr)
+
+
+def _read_standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(f"standard input must be UTF-8 text: {error}") from None
 
 
 def _summary(output: RequestOutput) -> str:

@@ -69,9 +69,9 @@ def with_fields(name: str, model: type[BaseModel], panel: str) -> Callable[[Comm
     return lambda command: _expand(command, name, flags, dict)
 
 
-def with_config(model_is_optional: bool = True) -> Callable[[Command], Command]:
+def with_config(command: Command) -> Command:
     """The command's parameter `config` gets a `Config`, from a MODEL argument, a file and flags."""
-    return lambda command: _expand(command, "config", _config_flags(model_is_optional), _build_config)
+    return _expand(command, "config", _config_flags(model_is_optional=False), _build_config)
 
 
 def with_service(command: Command) -> Command:

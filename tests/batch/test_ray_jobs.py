@@ -1,17 +1,41 @@
 """The commands on a real Ray head with token authentication."""
 
 import json
+import re
+import runpy
+import sys
+from pathlib import Path
 
 import httpx2
 import psutil
 
+from outrider import SamplingParams
 from tests.api.support import running_server
-from tests.batch.support import expected_texts, jsonl, requests, texts_of
+from tests.batch.support import expected_texts, jsonl, requests, rows_of
 from tests.support.cluster import Cluster, wait_until
+
+EXAMPLE = str(Path(__file__).parents[2] / "examples/extract_records.py")
+NUM_DOCUMENTS = 120
+
+
+def check_the_example(cluster, llm, folder):
+    cluster.env["RAY_API_SERVER_ADDRESS"] = cluster.dashboard_url
+    run = cluster.run(sys.executable, EXAMPLE, folder, str(NUM_DOCUMENTS), "--name=shared")
+    assert f"Extracted {NUM_DOCUMENTS} of {NUM_DOCUMENTS} invoices" in run.stdout, run.stdout + run.stderr
+    assert NUM_DOCUMENTS // 2 <= int(re.search(r"(\d+) done by an earlier run", run.stdout)[1]) < NUM_DOCUMENTS
+
+    rows = rows_of((folder / "replies.jsonl").read_bytes())
+    assert [row["custom_id"] for row in rows] == [f"invoice-{number}" for number in range(NUM_DOCUMENTS)]
+    request_for = runpy.run_path(EXAMPLE)["request_for"]
+    for row in rows[::20]:
+        request = request_for(row["index"])
+        params = SamplingParams(temperature=0, max_tokens=None, structured_outputs=request["structured_outputs"])
+        [output] = llm.chat(request["messages"], params, use_tqdm=False)
+        assert row["response"]["body"]["choices"][0]["message"]["content"] == output.outputs[0].text
 
 
 def test_one_job_leaves_a_service_and_others_use_it(llm, model, tmp_path):
-    lines, folder, output = requests(6), tmp_path / "job", tmp_path / "out.jsonl"
+    lines, folder = requests(1), tmp_path / "job"
     expected = expected_texts(llm, lines)
     folder.mkdir()
     (folder / "in.jsonl").write_bytes(jsonl(lines))
@@ -21,14 +45,13 @@ def test_one_job_leaves_a_service_and_others_use_it(llm, model, tmp_path):
             options = ["--address", cluster.dashboard_url, "--working-dir", "."]
             return cluster.run("ray", "job", "submit", *options, "--", "outrider", *arguments, cwd=folder)
 
-        started = submit("serve", model, "--name=shared", "--placement=fused", "--num-threads=1")
+        # Few requests run at once, so that the example's job still has work left when it is stopped.
+        started = submit("serve", model, "--name=shared", "--placement=fused", "--num-threads=1", "--max-num-seqs=2")
         assert started.returncode == 0, started.stdout + started.stderr
 
         refused = submit("batch", "--name=shared", "-i", "in.jsonl", "-o", "out.jsonl")
         assert refused.returncode != 0 and "temporary copy" in refused.stdout
-        finished = submit("batch", "--name=shared", "-i", "in.jsonl", "-o", str(output))
-        assert "6 succeeded" in finished.stdout, finished.stdout + finished.stderr
-        assert texts_of(output.read_bytes()) == expected
+        check_the_example(cluster, llm, tmp_path / "invoices")
 
         address = f"--address={cluster.address}"
         report = json.loads(cluster.run("outrider", "status", "--json", address).stdout)

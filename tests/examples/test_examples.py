@@ -1,6 +1,7 @@
 """`extract_records.py` needs a Ray cluster, so `tests/batch/test_ray_jobs.py` runs it."""
 
 import json
+import os
 import re
 import runpy
 import subprocess
@@ -43,8 +44,9 @@ def test_both_clients_call_tools_and_send_back_the_whole_conversation(llm, origi
     assert re.findall(r"^\[tool: (.*)\]$", capsys.readouterr().out, re.MULTILINE) == results
 
 
-def test_help_imports_nothing_slow():
-    shown = subprocess.run([sys.executable, "-c", _SHOW_EVERY_HELP], capture_output=True, text=True, check=True)
-    assert "--max-model-len" in shown.stdout
+def test_help_fits_a_terminal_and_imports_nothing_slow():
+    command, environment = [sys.executable, "-c", _SHOW_EVERY_HELP], os.environ | {"COLUMNS": "80"}
+    shown = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert "--prefix-cache-memory-bytes" in shown.stdout  # the longest flag that takes a value is not cut short
     slow = {"aiohttp", "fastapi", "matplotlib", "numba", "numpy", "ray", "torch", "transformers", "xgrammar"}
     assert not slow.intersection(shown.stderr.split())

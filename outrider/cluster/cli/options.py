@@ -37,10 +37,13 @@ def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
         choice for kind in kinds if typing.get_origin(kind) is typing.Literal for choice in typing.get_args(kind)
     ]
     value_type: Any = list[str] if list in origins else bool if bool in origins else str
-    settings: dict[str, Any] = {"metavar": "|".join(choices) or ("TEXT" if str in origins or list in origins else "N")}
+    settings: dict[str, Any] = {"metavar": "TEXT" if choices or str in origins or list in origins else "N"}
     if dict in origins or any(inspect.isclass(origin) and issubclass(origin, BaseModel) for origin in origins):
         settings = {"parser": json_object, "metavar": "JSON"}
-    option = typer.Option(help=field.description, rich_help_panel=panel, **{} if value_type is bool else settings)
+    elif value_type is bool:  # in one table with the others, its --no- form would get every name cut short
+        settings, panel = {}, f"{panel} (on or off)"
+    description = (field.description or "") + (f" One of {', '.join(choices)}." if choices else "")
+    option = typer.Option(help=description, rich_help_panel=panel, **settings)
     return _keyword(name, Annotated[value_type | None, option])
 
 

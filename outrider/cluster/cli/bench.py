@@ -1,7 +1,6 @@
 """`outrider bench`."""
 
 import asyncio
-import contextlib
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -41,32 +40,30 @@ def bench(
     jobs = workload.read_jobs(requests, task or [], per_task, skip)
     jobs = [workload.Job(job.task, job.path, {"temperature": temperature, "seed": 1} | job.body) for job in jobs]
 
-    async def measure() -> dict[str, Any]:
-        async with contextlib.AsyncExitStack() as stack:
-            target: targets.Target
-            if url:
-                session = aiohttp.ClientSession(
-                    headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-                    connector=aiohttp.TCPConnector(limit=0),
-                    timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
-                )
-                target = targets.ServerTarget(await stack.enter_async_context(session), url)
-            else:
-                target = targets.HandleTarget(handle)
-            results: dict[str, Any] = {"model": await timing.warm_up(target, jobs), "runs": []}
-            for count in concurrency or [1]:
-                results["runs"].append(figures.figures_of(await timing.run(target, jobs, count)))
-                report.print_run(results["runs"][-1])
-                output.write_text(json.dumps(results, indent=1))
-            return results
+    async def measure(target: targets.Target) -> dict[str, Any]:
+        results: dict[str, Any] = {"model": await timing.warm_up(target, jobs), "runs": []}
+        for count in concurrency or [1]:
+            results["runs"].append(figures.figures_of(await timing.run(target, jobs, count)))
+            report.print_run(results["runs"][-1])
+            output.write_text(json.dumps(results, indent=1))
+        return results
 
-    with contextlib.ExitStack() as stack:
-        if not url:
-            handle = stack.enter_context(build_service(**model_options).open())
-        try:
-            results = asyncio.run(measure())
-        except aiohttp.ClientError as error:
-            raise ServiceError(f"cannot time the server at {url}: {error}") from None
+    async def measure_server(url: str) -> dict[str, Any]:
+        async with aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
+        ) as session:
+            try:
+                return await measure(targets.ServerTarget(session, url))
+            except aiohttp.ClientError as error:
+                raise ServiceError(f"cannot time the server at {url}: {error}") from None
+
+    if url:
+        results = asyncio.run(measure_server(url))
+    else:
+        with build_service(**model_options).open() as handle:
+            results = asyncio.run(measure(targets.HandleTarget(handle)))
     report.draw_chart(results, output.with_suffix(".png"))
     print(f"Wrote {output} and {output.with_suffix('.png')}")
     if any(run["errors"] for run in results["runs"]):

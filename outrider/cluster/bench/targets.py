@@ -67,7 +67,14 @@ class ServerTarget:
         body = job.body | _STREAMED | self._fields
         if "cache_salt" in self._fields:
             body["cache_salt"] = uuid.uuid4().hex
-        async with self._session.post(self._root + job.path, json=body) as response:
+        try:
+            async for chunk in self._chunks(job.path, body):
+                yield chunk
+        except aiohttp.ClientError as error:  # one broken connection must not cost the run its other figures
+            raise ServiceError(f"the connection failed: {error}") from None
+
+    async def _chunks(self, path: str, body: Json) -> AsyncIterator[Json]:
+        async with self._session.post(self._root + path, json=body) as response:
             if not response.ok:
                 raise ServiceError(f"status {response.status}: {(await response.text())[:500]!r}")
             async for line in response.content:

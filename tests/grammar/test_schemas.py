@@ -1,5 +1,6 @@
 """Grammars made from schemas, against jsonschema: what they produce is valid, and natural values stay possible."""
 
+import calendar
 import itertools
 import json
 import re
@@ -14,6 +15,11 @@ DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 AB = {"type": "object", "properties": {"a": INTEGER, "b": STRING}}
 LIST = {"type": "object", "properties": {"next": {"$ref": "#"}}}
+
+
+def tagged(*tags):
+    return {"type": "object", "properties": {"kind": {"enum": list(tags)}}, "required": ["kind"]}
+
 
 # Each schema, with values that its grammar must allow.
 CASES = {
@@ -40,6 +46,12 @@ CASES = {
         {"oneOf": [AB, {"type": "object", "properties": {"a": INTEGER}, "additionalProperties": False}]},
         [{"b": "x"}],
     ),
+    "tagged union": ({"oneOf": [tagged("a", 1), tagged("b")]}, [{"kind": 1}, {"kind": "b"}]),
+    "union whose tags overlap": ({"oneOf": [tagged("a", "b"), tagged("b", "c")]}, [{"kind": "a"}, {"kind": "c"}]),
+    "optional tags": ({"oneOf": [tagged("a"), *(tagged(tag) | {"required": []} for tag in "bc")]}, [{"kind": "b"}]),
+    "oneOf by equal numbers": ({"oneOf": [{"enum": [1, 2]}, {"enum": [1.0, 3]}]}, [2, 3]),
+    "not oneOf": (INTEGER | {"not": {"oneOf": [{"minimum": 0}, {"maximum": 5}]}}, [0, 5]),
+    "not if": (INTEGER | {"not": {"if": {"minimum": 0}, "then": {"maximum": 5}}}, [6]),
     "not": ({"type": ["boolean", "string"], "maxLength": 1, "not": {"enum": [True, ""]}}, [False, "a"]),
     "if": (
         AB | {"if": {"required": ["a"]}, "then": {"required": ["b"]}, "else": {"maxProperties": 0}},
@@ -92,12 +104,29 @@ def test_patterns_agree_with_re(compiler, pattern):
         ({"type": "number"}, "1e999"),
         (STRING | {"maxLength": 5}, '"\t"'),
         (STRING, r'"\ud800"'),
+        (STRING | {"format": "date-time"}, '"2020-01-31T10:00:60Z"'),
         (AB | {"additionalProperties": True}, '{"a": 1, "a": "again"}'),
         (AB, "{" + " " * 17 + "}"),
     ],
 )
 def test_traps_are_closed(compiler, schema, text):
     assert not matches(compiler.compile(spec_of(json=schema)).result(), text)
+
+
+def test_dates_agree_with_the_calendar(compiler):
+    grammar = compiler.compile(spec_of(json=STRING | {"format": "date"})).result()
+    for year, month, day in itertools.product((0, 4, 1900, 2000, 2023, 2024), range(14), (0, 1, 28, 29, 30, 31, 32)):
+        exists = year > 0 and 1 <= month <= 12 and 1 <= day <= calendar.monthrange(year, month)[1]
+        assert matches(grammar, f'"{year:04}-{month:02}-{day:02}"') == exists, (year, month, day)
+
+
+def test_the_parts_of_a_tag_keep_their_own_schemas_and_whitespace(compiler):
+    parts = [({}, 0), (AB | {"required": ["b"]}, 1), ({}, 2)]
+    elements = [{"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": most} for schema, most in parts]
+    grammar = compiler.compile(spec_of(structural_tag={"format": {"type": "sequence", "elements": elements}})).result()
+    assert matches(grammar, '[1]{"b": ""}[  1]')
+    for text in ('[ 1]{"b": ""}[1]', '[1]{"b":  ""}[1]', '[1]{"a": 1}[1]', '[1]{"b": ""}[   1]'):
+        assert not matches(grammar, text)
 
 
 def test_whitespace(compiler):

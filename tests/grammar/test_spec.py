@@ -24,6 +24,9 @@ def required(schema):
         ({"json": required({"pattern": "("})}, "#/properties/a~1b/pattern"),
         ({"json": required({"type": "integer", "minimum": 2, "maximum": 1})}, '#/properties/a~1b: "minimum"'),
         ({"json": required({"type": "string", "enum": [1]})}, "#/properties/a~1b: no value"),
+        ({"json": {"$schema": "//["}}, "not a well-formed schema"),
+        ({"json": {"pattern": "a{99999999999}"}}, "not a well-formed schema"),
+        ({"json": r'{"properties": {"\ud800": {"enum": []}}}'}, r"#/properties/\ud800"),
         ({"json": "{"}, "not valid JSON"),
         ({"json": '{"minimum": NaN}'}, "not valid JSON"),
         ({"json": '{"items":' * 70 + "{}" + "}" * 70}, "deeper"),
@@ -51,6 +54,10 @@ def test_a_reference_to_a_file_is_not_read(tmp_path):
 def test_a_spec_survives_the_wire():
     spec = spec_of("open", choice=["é", "b"])
     assert {spec: 1}[msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=GrammarSpec)]
+
+
+def test_prompts_with_one_schema_share_its_text():
+    assert spec_of(json={"enum": [1, 2]}).source is spec_of(json={"enum": [1, 2]}).source
 
 
 def test_importing_is_light():

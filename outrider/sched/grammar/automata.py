@@ -75,7 +75,7 @@ def contains(ranges: Ranges, code: int) -> bool:
 def one_of(texts: Iterable[str], max_states: int = MAX_STATES) -> Automaton:
     """Accepts `texts`. To fit in `max_states`, long ones are cut short and then match any ending."""
     whole = set(texts)
-    length = max(map(len, whole), default=0)
+    length = min(max(map(len, whole), default=0), max_states)
     while len(prefixes := {text[:end] for text in whole for end in range(length + 1)}) > max_states and length > 1:
         length = length * 3 // 4
     open_ended = {text[:length] for text in whole if len(text) > length}

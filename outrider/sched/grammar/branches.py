@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
+from itertools import combinations, islice
 from typing import Any
 
+from outrider.sched.grammar.discriminators import is_discriminated
 from outrider.sched.grammar.schema import Document, Schema
 
 MAX_BRANCHES = 1024
@@ -161,9 +163,11 @@ class Brancher:
             return self._conjoin(branches, self._document.target_of(schema), trail)
 
         def either(options: Iterable[Schema]) -> list[Branch]:
-            result = [branch for option in options for branch in self._conjoin(branches, option, trail)]
-            if len(result) > MAX_BRANCHES:
-                raise self._document.refusal(schema, f"its combinators give over {MAX_BRANCHES} alternatives")
+            result: list[Branch] = []
+            for option in options:
+                result += self._conjoin(branches, option, trail)
+                if len(result) > MAX_BRANCHES:
+                    raise self._document.refusal(schema, f"its combinators give over {MAX_BRANCHES} alternatives")
             return result
 
         excluded = (schema["not"],) if "not" in schema else ()
@@ -174,15 +178,20 @@ class Brancher:
         if "anyOf" in schema:
             branches = either(schema["anyOf"])
         if "oneOf" in schema:
-            options = schema["oneOf"]
-            branches = either(
-                {"allOf": [option], "not": {"anyOf": options[:index] + options[index + 1 :]}}
-                for index, option in enumerate(options)
-            )
+            branches = either(self._exclusive_options(schema))
         for options in self._conditionals(schema):
             if len(branches) < MAX_IMPLIED_BRANCHES:
                 branches = either(options)
         return branches
+
+    def _exclusive_options(self, schema: dict[str, Any]) -> Iterable[Schema]:
+        options = schema["oneOf"]
+        if is_discriminated(self._document, schema):
+            return options
+        return (
+            {"allOf": [option], "not": {"anyOf": options[:index] + options[index + 1 :]}}
+            for index, option in enumerate(options)
+        )
 
     def _conjuncts(self, schema: dict[str, Any]) -> list[Schema]:
         return [*([self._document.target_of(schema)] if "$ref" in schema else []), *schema.get("allOf", [])]
@@ -260,6 +269,9 @@ class Brancher:
         for keyword in ("anyOf", "oneOf"):
             if keyword in schema:
                 yield {"allOf": [self._negation(option) for option in schema[keyword]]}
+        if "if" in schema:
+            yield {"allOf": [schema["if"], self._negation(schema.get("then", True))]}
+            yield {"allOf": [self._negation(schema["if"]), self._negation(schema.get("else", True))]}
         for keyword, (kind, opposite, shift) in _OPPOSITE_BOUNDS.items():
             if not isinstance(schema.get(keyword, False), bool):
                 yield {"type": kind, opposite: schema[keyword] + shift}
@@ -267,6 +279,8 @@ class Brancher:
             yield {"type": "array", "minItems": 1, "items": self._negation(schema["items"])}
         for name in schema.get("required", []):
             yield {"type": "object", "properties": {name: False}}
+        for pair in islice(combinations(schema.get("oneOf", []), 2), MAX_IMPLIED_BRANCHES):
+            yield {"allOf": list(pair)}
         own = Branch((schema,))
         for name in branch.names if not branch.is_open else dict.fromkeys(branch.names + own.names):
             for sub in own.property_schemas(name):

@@ -12,11 +12,9 @@ from outrider.errors import InvalidRequestError
 from outrider.sched.grammar import ebnf
 from outrider.sched.grammar.json_rules import MAX_WHITESPACE, json_rules
 from outrider.sched.grammar.schema import Document, walk_json
-from outrider.sched.grammar.spec import GrammarSpec, json_parts, parse_structural_tag
+from outrider.sched.grammar.spec import THINK_END, THINK_START, GrammarSpec, json_parts, parse_structural_tag
 from outrider.sched.vocabulary import Vocabulary
 
-THINK_START = "<think>"
-THINK_END = "</think>"
 _GAP = {"type": "regex", "pattern": r"[ \n\r\t]{0,4}"}
 
 
@@ -52,7 +50,7 @@ def build_for_check(spec: GrammarSpec, vocabulary: Vocabulary, after_reasoning: 
 def _build_answer(spec: GrammarSpec, vocabulary: Vocabulary, controls: Mapping[str, int], for_check: bool) -> Built:
     match spec.kind:
         case "json":
-            root, rules = json_rules(Document(json.loads(spec.source)), "json", _max_whitespace(spec, {}))
+            (root,), rules = json_rules([(Document(json.loads(spec.source)), _max_whitespace(spec, {}))])
             return Built(xgrammar.Grammar.from_ebnf(f"root ::= {root}\n{rules}"))
         case "regex":
             return Built(xgrammar.Grammar.from_regex(spec.source))
@@ -73,25 +71,24 @@ def _build_tag(spec: GrammarSpec, vocabulary: Vocabulary, controls: Mapping[str,
         _exclude_reasoning(outermost)
 
     # JSON parts go in last, so that their strings never gain control tokens.
-    documents: list[Document] = []
+    parts = list(json_parts(outermost))
+    roots, json_source = json_rules([(document, _max_whitespace(spec, part)) for part, document in parts])
     rule_of_placeholder: dict[str, str] = {}
-    json_source = ""
-    for index, (part, document) in enumerate(list(json_parts(outermost))):
-        root, rules = json_rules(document, f"outrider{index}_", _max_whitespace(spec, part))
+    for index, ((part, _), root) in enumerate(zip(parts, roots, strict=True)):
         name, attribute = f"outrider{index}", f'[capture="{index}"]' if for_check else ""
-        json_source += f"{name}{attribute} ::= {root}\n{rules}"
+        json_source += f"{name}{attribute} ::= {root}\n"
         placeholder = f"\ue000{index}\ue000"
         part.clear()
         part.update(type="grammar", grammar=f"root ::= {ebnf.literal(placeholder)}")
         rule_of_placeholder[placeholder] = name
-        documents.append(document)
 
     _spell_out_tokens(outermost, vocabulary)
     source = _tag_source(outermost)
     _refuse_endless(source)
     source = ebnf.replace_literals(source, rule_of_placeholder.get)
     markers = _named_in((text for _, text in walk_json(outermost) if isinstance(text, str)), controls)
-    return Built(xgrammar.Grammar.from_ebnf(_with_controls(source, controls) + json_source), markers, documents)
+    grammar = xgrammar.Grammar.from_ebnf(_with_controls(source, controls) + json_source)
+    return Built(grammar, markers, [document for _, document in parts])
 
 
 def _exclude_reasoning(part: dict[str, Any]) -> None:

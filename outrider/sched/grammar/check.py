@@ -6,9 +6,9 @@ from functools import lru_cache
 import xgrammar
 
 from outrider.errors import InvalidReplyError
-from outrider.sched.grammar.build import THINK_END, THINK_START, build_for_check
+from outrider.sched.grammar.build import build_for_check
 from outrider.sched.grammar.schema import Document
-from outrider.sched.grammar.spec import GrammarSpec
+from outrider.sched.grammar.spec import THINK_END, THINK_START, GrammarSpec
 from outrider.sched.vocabulary import Vocabulary
 
 _NUM_CACHED = 32

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from outrider.errors import InvalidReplyError, InvalidRequestError
 from outrider.sched.grammar.loader import Grammar, GrammarLoader, grammar_cache
@@ -36,11 +37,13 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._cache = grammar_cache(limits.cache_bytes)
         self._waiters: dict[GrammarSpec, set[Future[Grammar]]] = {}
+        self._specs: WeakKeyDictionary[Future[Grammar], GrammarSpec] = WeakKeyDictionary()
 
     def compile(self, spec: GrammarSpec) -> Future[Grammar]:
         """Each call gets a future of its own, which fails with `InvalidRequestError` if the spec is at fault."""
         future: Future[Grammar] = Future()
         with self._lock:
+            self._specs[future] = spec
             if not self._has_eos:
                 future.set_exception(InvalidRequestError("structured output needs a model with an EOS token"))
             elif spec in self._cache:
@@ -57,7 +60,7 @@ class GrammarCompiler:
         """Cancels `future`, and stops the work if no other future waits for it."""
         future.cancel()
         with self._lock:
-            for spec, waiters in list(self._waiters.items()):
+            if (spec := self._specs.get(future)) and (waiters := self._waiters.get(spec)):
                 waiters.discard(future)
                 if not waiters:
                     del self._waiters[spec]

@@ -54,10 +54,9 @@ class Rules:
             self._alternatives[name] = list(alternatives())
         return _endless(self._alternatives)
 
-    def render(self, root: str) -> str:
-        """The rules that `root` needs, less every alternative that would lead a reply into a dead end."""
-        endless = self.finish()
-        needed, seen, lines = [root], {root}, []
+    def render(self, roots: list[str], endless: set[str]) -> str:
+        """The rules that `roots` need, less every alternative that would lead a reply into a dead end."""
+        needed, seen, lines = list(dict.fromkeys(roots)), set(roots), []
         for name in needed:
             alternatives = [option for option in self._alternatives[name] if endless.isdisjoint(option)]
             attribute, lookahead = self._decorations[name]

@@ -21,30 +21,38 @@ _PUNCTUATION = r"[,:}\]]"
 _NUMBER_START = r"[0-9\-]"
 
 
-def json_rules(document: Document, prefix: str, max_whitespace: int | None) -> tuple[str, str]:
-    """The name of the first rule, and the EBNF. With no `max_whitespace`, the layout is that of `json.dumps`."""
-    return _JsonRules(document, prefix, max_whitespace).render()
+def json_rules(parts: Sequence[tuple[Document, int | None]]) -> tuple[list[str], str]:
+    """The first rule of each document, and the EBNF. With no bound on whitespace, the layout is that of `json.dumps`.
+
+    Documents share their common rules, because xgrammar's time to compile grows with the square of the rule count.
+    """
+    rules = Rules("outrider_")
+    builders = [_JsonRules(document, rules, max_whitespace) for document, max_whitespace in parts]
+    endless = rules.finish()
+    for builder in builders:
+        if builder.root in endless:
+            raise builder.refusal(endless)
+    roots = [builder.root for builder in builders]
+    return roots, rules.render(roots, endless)
 
 
 class _JsonRules:
-    def __init__(self, document: Document, prefix: str, max_whitespace: int | None) -> None:
+    def __init__(self, document: Document, rules: Rules, max_whitespace: int | None) -> None:
         self._document = document
         self._max_whitespace = max_whitespace
-        self._rules = Rules(prefix)
+        self._rules = rules
         self._brancher = Brancher(document)
-        self._strings = StringRules(self._rules)
+        self._strings = StringRules(rules)
         self._needs: dict[str, list[tuple[str, Sequence[Schema]]]] = {}  # the required properties of each value
+        self.root = self._value([document.root], lead=None)
 
-    def render(self) -> tuple[str, str]:
-        root = self._value([self._document.root], lead=None)
-        endless = self._rules.finish()
-        if root not in endless:
-            return root, self._rules.render(root)
-        name, culprit = root, self._document.root
+    def refusal(self, endless: set[str]) -> Exception:
+        """Names the innermost required schema that no value meets."""
+        name, culprit = self.root, self._document.root
         while causes := [need for need in self._needs.pop(name, []) if need[0] in endless]:
             name, schemas = causes[0]
             culprit = next((schema for schema in schemas if isinstance(schema, dict)), culprit)
-        raise self._document.refusal(culprit, "no value meets all of its keywords")
+        return self._document.refusal(culprit, "no value meets all of its keywords")
 
     def _space(self, before: str, fixed: str = "") -> str:
         """Whitespace ahead of `before`. Sharing these rules keeps the compiled grammar small."""
@@ -66,7 +74,7 @@ class _JsonRules:
     def _value(self, schemas: Sequence[Schema], lead: str | None = " ") -> str:
         """A value that meets all `schemas`, after whitespace unless `lead` is None. A fixed layout puts `lead`."""
         distinct = {id(schema): schema for schema in schemas if schema is not True and schema != {}}
-        key = ("value", tuple(sorted(distinct)))
+        key = ("value", tuple(sorted(distinct)), self._max_whitespace)
 
         def alternatives() -> Iterator[Alternative]:
             for branch in self._brancher.branches(distinct.values()):

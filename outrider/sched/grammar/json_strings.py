@@ -27,7 +27,10 @@ _ESCAPE_TAILS = [  # surrogates come only in pairs, so that a reply decodes to v
 ]
 
 # xgrammar's own formats cannot be combined with other keywords. These stand in when they have to be.
-_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = rf"({_YEAR}-{_DAY}|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _HOST = r"[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*"
@@ -42,6 +45,7 @@ _FORMAT_PATTERNS = {
     "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
 }
 _FORMATS = {*_FORMAT_PATTERNS, "duration", "ipv6", "uri-reference", "uri-template", "json-pointer"}
+_CALENDAR_FORMATS = {"date", "time", "date-time"}  # xgrammar's allow February 31 and a 61st second
 _OTHER_KEYWORDS: list[str | Not] = ["pattern", "minLength", "maxLength", Not.PATTERN, Not.ENUM]
 
 
@@ -51,7 +55,7 @@ class StringRules:
 
     def value(self, branch: Branch) -> Alternative:
         formats = [name for name in branch.all("format") if name in _FORMATS]
-        if formats and not any(map(branch.all, _OTHER_KEYWORDS)):
+        if formats and formats[0] not in _CALENDAR_FORMATS and not any(map(branch.all, _OTHER_KEYWORDS)):
             return [self._rules.embed(xgrammar.Grammar.from_json_schema({"type": "string", "format": formats[0]}))]
         return self.string(self.automaton(branch), branch)
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from jsonschema import Draft3Validator, Draft4Validator, Draft6Validator, Draft7Validator, Draft202012Validator
-from jsonschema.exceptions import best_match
+from jsonschema.exceptions import UnknownType, best_match
 from jsonschema.validators import validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
@@ -41,12 +41,21 @@ class Document:
     def __init__(self, root: Any, place: str = "#") -> None:
         self.root: Schema = root
         self._place = place
+        self._resolvers: dict[int, Any] = {}
+        self._targets: dict[int, Schema] = {}
+        try:
+            self._read()
+        except (AttributeError, OverflowError, RecursionError, TypeError, UnknownType, ValueError) as error:
+            if isinstance(error, InvalidRequestError):
+                raise
+            # What the metaschema lets pass: a broken URI, a huge repeat count, anything under an unknown keyword.
+            raise self._refusal_at([], f"not a well-formed schema: {error}") from None
+
+    def _read(self) -> None:
         dialect = self._find_dialect()
         self.ignores_ref_siblings = dialect in (Draft4Validator, Draft6Validator, Draft7Validator)
         # An empty registry has no way to retrieve, so no reference is ever fetched.
-        self._validator = dialect(root, registry=Registry())
-        self._resolvers: dict[int, Any] = {}
-        self._targets: dict[int, Schema] = {}
+        self._validator = dialect(self.root, registry=Registry())
         self._follow_references(specification_with(dialect.ID_OF(dialect.META_SCHEMA)))
         self._refuse_contradictions()
 
@@ -69,7 +78,8 @@ class Document:
         return self._refusal_at(self._paths.get(id(schema), ()), reason)
 
     def _refusal_at(self, path: Iterable[str | int], reason: str) -> InvalidRequestError:
-        return InvalidRequestError(f"JSON schema at {self._place}{_pointer(path)}: {reason[-_MAX_MESSAGE_LENGTH:]}")
+        message = f"JSON schema at {self._place}{_pointer(path)}: {reason[-_MAX_MESSAGE_LENGTH:]}"
+        return InvalidRequestError(message.encode(errors="backslashreplace").decode())  # a key may be a lone surrogate
 
     @cached_property
     def _paths(self) -> dict[int, Path]:

@@ -18,6 +18,8 @@ MAX_DEPTH = 64
 # Checking against the metaschema takes about a millisecond a subschema, so longer sources wait for the worker.
 MAX_LENGTH_CHECKED_IN_CLIENT = 1 << 15
 
+THINK_START, THINK_END = "<think>", "</think>"
+
 # "open": the prompt ended inside <think>. "optional": the reply may start with <think>.
 Reasoning = Literal["none", "open", "optional"]
 Kind = Literal["json", "regex", "choice", "grammar", "structural_tag"]
@@ -49,7 +51,7 @@ def make_spec(params: StructuredOutputsParams, reasoning: Reasoning, cache_salt:
     if len(source) > MAX_SOURCE_LENGTH:
         raise InvalidRequestError(f"{kind} has {len(source)} characters, over the limit of {MAX_SOURCE_LENGTH}")
     if kind in ("json", "structural_tag"):
-        _check_json_source(kind, source)
+        source = _checked_json_source(kind, source)
     return GrammarSpec(kind, source, reasoning, not params.disable_any_whitespace, cache_salt)
 
 
@@ -86,7 +88,8 @@ def json_parts(part: Any, place: str = "#/format") -> Iterator[tuple[dict[str, A
 
 
 @lru_cache(maxsize=64)
-def _check_json_source(kind: Kind, source: str) -> None:
+def _checked_json_source(kind: Kind, source: str) -> str:
+    """Gives the cache's copy, so that many prompts with one schema hold it once."""
     from outrider.sched.grammar.schema import Document, walk_json
 
     try:
@@ -97,12 +100,12 @@ def _check_json_source(kind: Kind, source: str) -> None:
         raise InvalidRequestError(f"{kind} is not valid JSON: {error}") from None
     if any(len(path) > MAX_DEPTH for path, _ in walk_json(value)):
         raise InvalidRequestError(f"{kind} is nested deeper than the limit of {MAX_DEPTH}")
-    if len(source) > MAX_LENGTH_CHECKED_IN_CLIENT:
-        return
-    if kind == "json":
-        Document(value)
-    else:
-        list(json_parts(parse_structural_tag(source)))
+    if len(source) <= MAX_LENGTH_CHECKED_IN_CLIENT:
+        if kind == "json":
+            Document(value)
+        else:
+            list(json_parts(parse_structural_tag(source)))
+    return source
 
 
 def _refuse_constant(name: str) -> None:

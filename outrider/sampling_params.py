@@ -1,8 +1,11 @@
 """What a caller may ask of one request. Names and defaults follow vLLM's."""
 
+from functools import partial
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from outrider.request_models import Items, RequestModel, at_most
 
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
@@ -21,8 +24,8 @@ def _as_schema(value: object) -> object:
     return value.model_json_schema() if isinstance(value, type) and issubclass(value, BaseModel) else value
 
 
-class _Params(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True, hide_input_in_errors=True)
+class _Params(RequestModel):
+    model_config = ConfigDict(allow_inf_nan=False, validate_assignment=True)
 
 
 class StructuredOutputsParams(_Params):
@@ -31,7 +34,7 @@ class StructuredOutputsParams(_Params):
     # Stored under another name because pydantic models already have a `json` method.
     json_schema: Annotated[dict[str, Any] | str | None, BeforeValidator(_as_schema)] = Field(default=None, alias="json")
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    choice: Annotated[Items[str], Field(min_length=1)] | None = None
     grammar: str | None = None
     json_object: bool | None = None
     structural_tag: dict[str, Any] | str | None = None
@@ -48,6 +51,7 @@ class StructuredOutputsParams(_Params):
 
 
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
@@ -62,7 +66,7 @@ class SamplingParams(_Params):
     repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(default=None, max_length=MAX_BIASES)
+    logit_bias: Annotated[dict[int, Bias] | None, BeforeValidator(partial(at_most, MAX_BIASES))] = None
     seed: int | None = None
     min_tokens: int = Field(default=0, ge=0, lt=2**31)
     max_tokens: int | None = Field(default=16, ge=1)

@@ -2,13 +2,26 @@
 
 import bisect
 import codecs
+from collections.abc import Iterable
+
+
+class Beginnings:
+    """The texts that more input could turn into one of `wholes`, without the cost of listing them."""
+
+    def __init__(self, wholes: Iterable[str]) -> None:
+        self._wholes = sorted(wholes)
+
+    def __contains__(self, text: str) -> bool:
+        index = bisect.bisect_right(self._wholes, text)
+        return index < len(self._wholes) and self._wholes[index].startswith(text)
 
 
 class ReplyText:
     """Holds back only an unfinished character, and text that may yet become a stop string."""
 
     def __init__(self, stops: list[str], include_stop: bool) -> None:
-        self._stops = sorted(stops)
+        self._stops = stops
+        self._beginnings = Beginnings(stops)
         self._include_stop = include_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -24,11 +37,8 @@ class ReplyText:
             self._decoder.reset()
             self._release(text[: end if self._include_stop else start], hold="")
             return text[start:end]
-        start = (
-            next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
-            if self._stops
-            else len(text)
-        )
+        places = range(len(text) if self._stops else 0)
+        start = next((place for place in places if text[place:] in self._beginnings), len(text))
         self._release(text[:start], hold=text[start:])
         return None
 
@@ -51,7 +61,3 @@ class ReplyText:
         """End and start of the stop that ends first in the new text, the longest if several do."""
         starts = ((text.find(stop, max(0, num_old - len(stop) + 1)), stop) for stop in self._stops)
         return min(((start + len(stop), start) for start, stop in starts if start >= 0), default=None)
-
-    def _begins_a_stop(self, text: str) -> bool:
-        index = bisect.bisect_left(self._stops, text)
-        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -1,11 +1,14 @@
 import json
 
 import pytest
+from pydantic import ValidationError
 
-from outrider.cluster.api.bodies import MAX_BODY_BYTES
+from outrider import Chat, SamplingParams
+from outrider.cluster.api.bodies import MAX_BODY_BYTES, ChatBody, DetokenizeBody
 from tests.api.support import MESSAGES
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+BAD_ITEMS, BAD_KEYS = [0.5] * 5000, {f"key{index}": 1 for index in range(5000)}
 
 
 def schema_format(schema):
@@ -21,6 +24,9 @@ def schema_format(schema):
         (CHAT, {"temperature": -1}, 400, "temperature"),
         (CHAT, {"n": 129}, 400, "128"),
         (CHAT, {"stop": ["x"] * 257}, 400, "256"),
+        (CHAT, {"messages": MESSAGES * 65537}, 400, "65536"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}] * 2049}, 400, "2048"),
+        (CHAT, schema_format({"$schema": "//["}), 400, "well-formed"),
         (CHAT, {"top_logprobs": 2}, 400, "top_logprobs"),
         (CHAT, {"chat_template": "{{ 1 }}"}, 400, "chat_template"),
         (CHAT, {"reasoning_effort": "high"}, 400, "reasoning_effort"),
@@ -34,6 +40,7 @@ def schema_format(schema):
         (TEXT, {"prompt": []}, 400, "empty"),
         (TEXT, {"prompt": [1, "a"]}, 400, "prompt"),
         (TEXT, {"prompt": [10**30]}, 400, "token id"),
+        (TEXT, {"prompt": "a" * 150_000}, 400, "150000 characters"),
         (TEXT, {"prompt": [5] * 16384}, 400, "16384"),
         (TEXT, {"prompt": ["a"] * 17, "n": 128}, 400, "2048"),
         (TEXT, {"suffix": "end"}, 400, "suffix"),
@@ -61,6 +68,31 @@ def test_a_body_that_is_no_json_object(http, data):
 def test_a_huge_body_with_and_without_a_length(http):
     data = json.dumps({"prompt": "a" * MAX_BODY_BYTES}).encode()
     assert [http.post(TEXT, content=content).status_code for content in (data, iter([data]))] == [413, 413]
+
+
+@pytest.mark.parametrize(
+    ("model", "fields"),
+    [
+        (Chat, {"messages": BAD_ITEMS}),
+        (Chat, {"messages": [BAD_KEYS]}),
+        (Chat, {"messages": [{"role": "assistant", "tool_calls": BAD_ITEMS}]}),
+        (Chat, {"messages": MESSAGES, "tools": BAD_ITEMS[:2000]}),
+        (ChatBody, {"stream_options": BAD_KEYS}),
+        (DetokenizeBody, {"tokens": BAD_ITEMS}),
+        (SamplingParams, {"logit_bias": BAD_KEYS}),
+        (SamplingParams, {"structured_outputs": BAD_KEYS}),
+        (SamplingParams, {"structured_outputs": {"choice": BAD_ITEMS}}),
+    ],
+)
+def test_many_faults_cost_one_error(model, fields):
+    with pytest.raises(ValidationError) as raised:
+        model.model_validate(fields)
+    assert raised.value.error_count() == 1
+
+
+def test_a_long_text_of_long_tokens_is_not_refused(llm):
+    text = "<|im_start|>" * 16000 + " the" * 9
+    assert llm.preparer.tokenize_prompt(text) == llm.get_tokenizer().encode(text).ids
 
 
 def test_other_routes(http):

@@ -109,6 +109,14 @@ def test_unset_fields_take_the_models_defaults(http):
     assert http.post("/v1/chat/completions", json=chat).json()["usage"]["completion_tokens"] == 41
 
 
+def test_usage_counts_each_prompts_cached_tokens_once(http):
+    body = {"prompt": [[9] * 100, [8] * 100], "n": 2, "max_tokens": 5, "ignore_eos": True}
+    cold, warm = (http.post("/v1/completions", json=body).json()["usage"] for _ in range(2))
+    assert (cold["prompt_tokens"], cold["completion_tokens"]) == (200, 20)
+    assert cold["prompt_tokens_details"]["cached_tokens"] == 0
+    assert 100 < warm["prompt_tokens_details"]["cached_tokens"] < 200
+
+
 def test_a_stream_ends_with_its_usage(client):
     request = {"model": MODEL, "messages": MESSAGES, "seed": 2, "max_tokens": 9}
     *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
@@ -135,7 +143,9 @@ def test_a_tool_call_whole_streamed_and_sent_back(client):
     assert whole.finish_reason == streamed.finish_reason == "tool_calls"
     assert Place.model_validate_json(call.function.arguments) == streamed_call.function.parsed_arguments
     messages = [*MESSAGES, streamed.message, {"role": "tool", "tool_call_id": streamed_call.id, "content": "rain"}]
-    assert client.chat.completions.create(**request | {"messages": messages, "tool_choice": "auto"}, max_tokens=2).usage
+    for choice in ("auto", "none"):
+        turn = request | {"messages": messages, "tool_choice": choice}
+        assert client.chat.completions.create(**turn, max_tokens=2).usage
 
 
 def test_an_invalid_reply_is_an_error_that_keeps_its_text(client):

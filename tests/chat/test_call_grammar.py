@@ -67,6 +67,13 @@ def test_a_false_start_does_not_hide_the_marker(family):
         assert not accepts(rendered, bad_call[:length] + bad_call)
 
 
+@every_family
+def test_no_call_is_written_under_the_choice_none(family):
+    rendered, lead = render(family, tools=TOOLS, tool_choice="none"), "<|python_tag|>" * (family == "llama")
+    assert accepts(rendered, "No <b>rain</b> [1].")
+    assert not accepts(rendered, lead + written(family, OSLO))
+
+
 def test_a_tool_without_parameters_takes_an_empty_object():
     rendered = render("hermes", tools=[{"type": "function", "function": {"name": "now"}}])
     assert accepts(rendered, written("hermes", ("now", {})))

@@ -1,4 +1,5 @@
 import json
+import re
 from functools import cache
 from itertools import pairwise
 
@@ -62,6 +63,32 @@ def test_any_text_reads_the_same_however_it_is_cut(family, thinks, constrained, 
 @given(text=marked_text, data=st.data())
 def test_text_without_a_call_is_kept_whole(text, data):
     assert read(with_tools("hermes"), cut(data, text)) == ("", text, [])
+
+
+def read_whole(reply):
+    """A reply that may reason and call, read with regular expressions and the JSON decoder."""
+    reasoning, text, calls = "", reply, []
+    if thought := re.fullmatch(r"[ \n]*<think>[ \n]*(.*?)(?:[ \n]*</think>[ \n]*(.*))?", reply, re.DOTALL):
+        reasoning, text = thought[1], thought[2] or ""
+    head = re.compile(r'[ \n]*<tool_call>\n?{"name": "(weather|weather_in)", "arguments": ')
+    kept = ""
+    while call := head.search(text):
+        _, end = json.JSONDecoder().raw_decode(text, call.end())
+        calls.append((call[1], text[call.end() : end]))
+        kept, text = kept + text[: call.start()], re.sub(r"^}\n?</tool_call>[ \n]*", "", text[end:])
+    return reasoning, kept + text, calls
+
+
+@settings(seeded, max_examples=150)
+@given(data=st.data())
+def test_the_reader_agrees_with_a_parser_of_whole_replies(data):
+    words = st.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>", "<t", "</", "é", *'{}"\\ \n'])
+    values = st.dictionaries(words, st.lists(words, max_size=3).map("".join), max_size=2)
+    calls = st.tuples(st.sampled_from(["weather", "weather_in"]), values).map(lambda call: written("hermes", call))
+    thought = st.lists(words, max_size=4).map(lambda parts: f"<think>{''.join(parts)}</think>")
+    start = data.draw(thought | st.lists(words, max_size=3).map("".join))
+    reply = start + "".join(data.draw(st.lists(words | calls, max_size=6)))
+    assert read(with_tools("hermes", thinks=True), cut(data, reply)) == read_whole(reply)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

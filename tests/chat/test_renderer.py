@@ -130,7 +130,9 @@ def test_a_chat_that_cannot_be_rendered_is_refused_with_its_cause(template, fiel
 
 def test_params_change_only_where_needed_and_only_in_a_copy():
     params = SamplingParams(seed=3)
-    assert render("llama", params).params == render("llama", params, tools=TOOLS, tool_choice="none").params == params
+    assert render("llama", params).params == render("llama", params, tool_choice="none").params == params
+    own = SamplingParams(structured_outputs={"regex": "a"})
+    assert render("llama", own, tools=TOOLS, tool_choice="none").params == own
     assert render("hermes", params, tools=TOOLS).params.skip_special_tokens
     changed = render("llama", params, tools=TOOLS).params
     assert not changed.skip_special_tokens

@@ -23,19 +23,21 @@ def feed(pieces, stops=(), include_stop=False):
 
 @settings(max_examples=400)
 @given(
-    st.lists(st.text("abé", max_size=3), max_size=12),
-    st.lists(st.text("abé", min_size=1, max_size=4), max_size=3),
+    st.lists(st.sampled_from([b"a", b"b", b"ab", "é".encode(), "🐎".encode(), b"\xc3", b"\xa9", b"\xf0\x9f"])),
+    st.lists(st.text("abé🐎\ufffd", min_size=1, max_size=4), max_size=5),
     st.booleans(),
 )
 def test_text_ends_at_the_first_stop_however_it_is_cut(pieces, stops, include_stop):
-    whole = "".join(pieces)
+    pieces = [*pieces, b"."]  # so that no character is left unfinished
+    data = b"".join(pieces)
+    whole = data.decode(errors="replace")
     expected, expected_stop = whole, None
     for end in range(len(whole) + 1):
         if found := [stop for stop in stops if whole[:end].endswith(stop)]:
             expected_stop = max(found, key=len)
             expected = whole[: end if include_stop else end - len(expected_stop)]
             break
-    for cut in ([piece.encode() for piece in pieces], [bytes([byte]) for byte in whole.encode()]):
+    for cut in (pieces, [data], [bytes([byte]) for byte in data]):
         chunks, stop = feed(cut, stops, include_stop)
         assert ("".join(chunks), stop) == (expected, expected_stop)
 

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from outrider.cluster.api.access import AccessControl
 from outrider.cluster.api.bodies import Body, check_size, parse_object
 from outrider.cluster.api.endpoints import EXCHANGES, detokenize, tokenize
-from outrider.cluster.api.errors import ApiError, Json
+from outrider.cluster.api.errors import ApiError, Json, check_roles
 from outrider.cluster.api.exchange import check_model
 from outrider.cluster.api.metrics import STATUS_TIMEOUT_SECONDS, Metrics
 from outrider.cluster.api.responses import ExchangeResponse, error_response, json_response
@@ -56,8 +56,7 @@ def create_app(handle: Handle, api_key: str | None = None) -> FastAPI:
 
     @app.get("/health")
     def health() -> Response:
-        if missing := _missing_roles(handle):
-            raise ApiError(503, "service", f"the service has no {' or '.join(missing)}")
+        check_roles(_missing_roles(handle))
         return json_response({"status": "ok"})
 
     @app.get("/health/live")

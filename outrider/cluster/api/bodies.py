@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 
 from outrider.cluster.api.errors import ApiError, Json
 from outrider.cluster.chat import Chat
+from outrider.request_models import Items, OpenAIObject
 from outrider.sampling_params import NumLogprobs, SamplingParams
 
 MAX_BODY_BYTES = 32 << 20
@@ -56,29 +57,20 @@ def parse_object(data: bytes) -> Json:
     return value
 
 
-class _Fields(BaseModel):
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, value: object) -> object:
-        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
-
-
-class _StreamOptions(_Fields):
+class _StreamOptions(OpenAIObject):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False
 
 
-class _NamedSchema(_Fields):
+class _NamedSchema(OpenAIObject):
     name: str = ""
     description: str = ""
     json_schema: Json = Field(alias="schema")
     strict: bool = True  # the reply is held to the schema either way
 
 
-class Body(_Fields):
+class Body(OpenAIObject):
     model_config = ConfigDict(extra="allow")
     passed_on: ClassVar[frozenset[str]] = frozenset()
 
@@ -105,9 +97,14 @@ class GenerationBody(Body):
 
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    response_format: Json = {"type": "text"}
+    response_format: Json = Field(default={"type": "text"})
     priority: int = 0
     return_token_ids: bool = False
+
+    @property
+    def only_echoes(self) -> bool:
+        """Whether it scores a text without continuing it."""
+        return False
 
     def sampling(self) -> Json:
         """The fields of `SamplingParams` that the body sets."""
@@ -174,7 +171,6 @@ class CompletionBody(GenerationBody):
 
     @property
     def only_echoes(self) -> bool:
-        """The way to score a text without continuing it."""
         return self.echo and self.fields_of(SamplingParams).get("max_tokens") == 0
 
     def sampling(self) -> Json:
@@ -193,4 +189,4 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[StrictInt]
+    tokens: Items[StrictInt]

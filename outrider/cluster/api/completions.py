@@ -25,10 +25,9 @@ class CompletionExchange(Exchange):
         prompts = []
         for prompt in body.prompts:
             text = prompt if isinstance(prompt, str) else None
-            tokens = prompt if text is None else handle.preparer.tokenize(text, body.add_special_tokens)
+            tokens = prompt if text is None else handle.preparer.tokenize_prompt(text, body.add_special_tokens)
             prompts.append({"prompt": text, "prompt_token_ids": tokens, "cache_salt": body.cache_salt})
         super().__init__(handle, body, prompts, params)
-        self._only_echoes = body.only_echoes
         self._logprobs: dict[int, CompletionLogprobs] = defaultdict(
             lambda: CompletionLogprobs(handle.preparer.vocabulary.pieces)
         )
@@ -40,7 +39,7 @@ class CompletionExchange(Exchange):
         return choice
 
     def _chunk_choice(self, index: int, output: RequestOutput, delta: CompletionOutput | Delta, is_first: bool) -> Json:
-        if self._only_echoes:  # the engine always makes one token
+        if self.body.only_echoes:  # the engine always makes one token
             delta = Delta(index, finish_reason=delta.finish_reason and "length")
         choice: Json = {"index": index, "text": delta.text, "logprobs": None, "finish_reason": delta.finish_reason}
         if delta.finish_reason:
@@ -61,6 +60,3 @@ class CompletionExchange(Exchange):
 
     def _prompt_text(self, output: RequestOutput) -> str:
         return output.prompt or self._handle.preparer.tokenizer.decode(output.prompt_token_ids, False)
-
-    def _num_generated_tokens(self) -> int:
-        return 0 if self._only_echoes else super()._num_generated_tokens()

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from outrider.errors import Failure, FailureKind, OutriderError, describe_invalid
+from outrider.errors import Failure, FailureKind, OutriderError, ServiceError, describe_invalid
 
 Json = dict[str, Any]
 
@@ -55,3 +55,8 @@ class ApiError(OutriderError):
             "code": self.code,
         }
         return {"error": error | {"reply": self.reply} if self.reply else error}
+
+
+def check_roles(missing: list[str]) -> None:
+    if missing:
+        raise ServiceError(f"the service has no {' or '.join(missing)}")

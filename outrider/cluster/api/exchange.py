@@ -38,6 +38,9 @@ class Exchange(ABC):
         self._generations = [handle.preparer.prepare(prompt, params, body.priority) for prompt in prompts]
         self.outputs = [generation.output for generation in self._generations]
         self.num_choices = len(prompts) * params.n
+        self._num_prompt_tokens = sum(len(output.prompt_token_ids) for output in self.outputs)
+        # Running totals, since every chunk may ask for them.
+        self._num_generated_tokens = self._num_cached_tokens = 0
         self._started_choices: set[int] = set()
         self._head = {
             "id": self.id,
@@ -80,17 +83,17 @@ class Exchange(ABC):
             yield head | {"choices": [], "usage": self.usage()}
 
     def usage(self) -> Json:
-        num_prompt = sum(len(output.prompt_token_ids) for output in self.outputs)
-        num_generated = self._num_generated_tokens()
         return {
-            "prompt_tokens": num_prompt,
-            "completion_tokens": num_generated,
-            "total_tokens": num_prompt + num_generated,
-            "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in self.outputs)},
+            "prompt_tokens": self._num_prompt_tokens,
+            "completion_tokens": self._num_generated_tokens,
+            "total_tokens": self._num_prompt_tokens + self._num_generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
         }
 
-    def _num_generated_tokens(self) -> int:
-        return sum(len(sample.token_ids) for output in self.outputs for sample in output.outputs)
+    def _count(self, output: RequestOutput, delta: Delta) -> None:
+        self._num_generated_tokens += 0 if self.body.only_echoes else len(delta.token_ids)
+        if delta.index == 0 and len(delta.token_ids) == len(output.outputs[0].token_ids) > 0:  # its first tokens
+            self._num_cached_tokens += output.num_cached_tokens
 
     async def _deltas(self) -> AsyncGenerator[tuple[int, Delta]]:
         """A choice that breaks its constraint lets the others finish. Any other failure cancels them."""
@@ -100,6 +103,7 @@ class Exchange(ABC):
                 if delta.error and delta.error.kind != "invalid_reply":
                     raise ApiError.of_failure(delta.error)
                 invalid = invalid or delta.error
+                self._count(self.outputs[request], delta)
                 yield request, delta
         if invalid:
             raise ApiError.of_failure(invalid, reply=None if self.body.stream else self._whole())

@@ -30,6 +30,12 @@ def callable_schemas(chat: Chat) -> dict[str, JsonObject]:
     return {} if chat.tool_choice == "none" else schemas
 
 
+def text_without_calls(call_format: CallFormat) -> StructuredOutputsParams:
+    """For `tool_choice="none"`, under which a model that sees tools would still write a call, as plain text."""
+    text = {"type": "any_text", "excludes": [call_format.marker]}
+    return StructuredOutputsParams(structural_tag={"type": "structural_tag", "format": text})
+
+
 @dataclass(frozen=True)
 class CallGrammar:
     format: CallFormat

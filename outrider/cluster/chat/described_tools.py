@@ -34,22 +34,26 @@ def with_tools_described(
 
 
 def _with_calls_as_text(messages: list[JsonObject]) -> list[JsonObject]:
-    plain: list[JsonObject] = []
+    turns: list[tuple[JsonObject, list[str]]] = []
     follows_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result:
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        elif "tool_calls" in message:
-            message = dict(message)
-            calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.pop("tool_calls")]
-            message["content"] = _paragraphs(message["content"], HERMES.write(calls))
+    for original in messages:
+        message = _as_text(original)
         if follows_result and message["role"] == "user":  # many templates insist that roles alternate
-            plain[-1]["content"] += "\n" + message["content"]
+            turns[-1][1].append(message["content"])
         else:
-            plain.append(message)
-        follows_result = is_result
-    return plain
+            turns.append((message, [message["content"]]))
+        follows_result = original["role"] == "tool"
+    return [message | {"content": "\n".join(contents)} for message, contents in turns]
+
+
+def _as_text(message: JsonObject) -> JsonObject:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+    if "tool_calls" in message:
+        message = dict(message)
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.pop("tool_calls")]
+        message["content"] = _paragraphs(message["content"], HERMES.write(calls))
+    return message
 
 
 def _paragraphs(*texts: str) -> str:

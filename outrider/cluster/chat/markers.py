@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from outrider.sched.reply_text import Beginnings
+
 
 class Markers:
     """The leftmost marker wins, then the longest. Text that more input could turn into one is left undecided.
@@ -13,7 +15,7 @@ class Markers:
     def __init__(self, markers: Iterable[str]) -> None:
         ordered = sorted(filter(None, markers), key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, ordered)) or "(?!)")
-        self._beginnings = {marker[:length] for marker in ordered for length in range(1, len(marker))}
+        self._beginnings = Beginnings(ordered)
         self._max_length = len(ordered[0]) if ordered else 0
 
     def search(self, text: str, start: int, final: bool) -> tuple[int, str]:
@@ -21,7 +23,7 @@ class Markers:
         match = self._pattern.search(text, start)
         end, marker = (match.start(), match[0]) if match else (len(text), "")
         if not final:
-            for position in range(max(start, len(text) - self._max_length), end + 1):
+            for position in range(max(start, len(text) - self._max_length + 1), end + 1):
                 if text[position:] in self._beginnings:
                     return position, ""
         return end, marker

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from outrider.cluster.chat.formats import BLANKS, CallFormat, new_call_id
 from outrider.cluster.chat.markers import Markers
-from outrider.cluster.chat.reasoning import THINK_END, THINK_START, Reasoning
 from outrider.outputs import Delta, ToolCallDelta
+from outrider.sched.grammar.spec import THINK_END, THINK_START, Reasoning
 
 _THINK_START = Markers([THINK_START])
 _IN_ARGUMENTS = Markers('{}"')

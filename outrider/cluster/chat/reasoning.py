@@ -4,11 +4,7 @@ import re
 from typing import Literal
 
 from outrider.cluster.chat.request import Chat
-
-THINK_START = "<think>"
-THINK_END = "</think>"
-
-Reasoning = Literal["none", "open", "optional"]
+from outrider.sched.grammar.spec import THINK_END, THINK_START, Reasoning
 
 _BLOCK_OR_TURN_END = re.compile(rf"{THINK_END}|<[|\uff5c]|\[/INST\]|<end_of_turn>")
 

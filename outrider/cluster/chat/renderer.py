@@ -5,14 +5,15 @@ from functools import cached_property
 
 import msgspec
 
-from outrider.cluster.chat.call_grammar import CallGrammar, callable_schemas
+from outrider.cluster.chat.call_grammar import CallGrammar, callable_schemas, text_without_calls
 from outrider.cluster.chat.formats import CallFormat
 from outrider.cluster.chat.reader import ReplyReader, ReplySyntax, reply_syntax
-from outrider.cluster.chat.reasoning import THINK_END, THINK_START, Reasoning, reasoning_of_chat
+from outrider.cluster.chat.reasoning import reasoning_of_chat
 from outrider.cluster.chat.request import Chat
 from outrider.cluster.chat.template import ChatTemplate
 from outrider.errors import InvalidRequestError
 from outrider.sampling_params import SamplingParams
+from outrider.sched.grammar.spec import THINK_END, THINK_START, Reasoning
 from outrider.sched.model_card import ModelCard
 
 
@@ -59,6 +60,8 @@ class ChatRenderer:
             parallel = chat.parallel_tool_calls and not isinstance(chat.tool_choice, dict)
             grammar = CallGrammar(call_format, schemas, required, parallel and template.takes_parallel_calls)
             params.structured_outputs = grammar.constraint(answer)
+        elif chat.tools and not answer:
+            params.structured_outputs = text_without_calls(template.call_format)
 
         hidden_tokens: frozenset[str] = frozenset()
         if params.skip_special_tokens and (needed := self._special_markers(reasoning, call_format)):

@@ -3,33 +3,17 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, field_validator, model_validator
+
+from outrider.request_models import Items, OpenAIObject, RequestModel
 
 JsonObject = dict[str, Any]
 
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
-
-
-class _OpenAIObject(_Strict):
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, value: object) -> object:
-        """The openai client writes every field that it knows, used or not."""
-        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+MAX_MESSAGES = 65536
+MAX_TOOLS = 2048
 
 
-class _CalledFunction(_OpenAIObject):
+class _CalledFunction(OpenAIObject):
     name: str
     arguments: str = "{}"
     parsed_arguments: Any = Field(None, exclude=True)
@@ -46,19 +30,19 @@ class _CalledFunction(_OpenAIObject):
         raise ValueError("arguments must be a JSON object")
 
 
-class _Call(_OpenAIObject):
+class _Call(OpenAIObject):
     id: str | None = None
     type: Literal["function"] = "function"
     function: _CalledFunction
     index: int | None = Field(None, exclude=True)
 
 
-class _Message(_OpenAIObject):
+class _Message(OpenAIObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[_Call] | None = None
+    tool_calls: Items[_Call] | None = None
     tool_call_id: str | None = None
     # Fields of the openai client's reply objects, which callers send back whole.
     reasoning: str | None = Field(None, exclude=True)
@@ -93,11 +77,11 @@ def _text_of_part(part: object) -> str:
     return part[kind]
 
 
-class _Function(_OpenAIObject):
+class _Function(OpenAIObject):
     # No character here needs escaping in JSON or starts a marker, so a name reads the same in every format.
     name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
     description: str = ""
-    parameters: JsonObject = {}
+    parameters: JsonObject = Field(default={})
     strict: bool = True  # arguments are held to their schema either way
 
     @field_validator("parameters")
@@ -108,7 +92,7 @@ class _Function(_OpenAIObject):
         return schema
 
 
-class _Tool(_OpenAIObject):
+class _Tool(OpenAIObject):
     type: Literal["function"]
     function: _Function
 
@@ -127,11 +111,15 @@ def _checked(tool: JsonObject) -> JsonObject:
     return tool
 
 
-class Chat(_Strict):
+_NormalizedMessage = Annotated[JsonObject, BeforeValidator(_as_dict), AfterValidator(_normalized)]
+_CheckedTool = Annotated[JsonObject, AfterValidator(_checked)]
+
+
+class Chat(RequestModel):
     """A conversation in OpenAI's shape, and how to turn it into a prompt. `docs/chat.md` describes each field."""
 
-    messages: list[Annotated[JsonObject, BeforeValidator(_as_dict), AfterValidator(_normalized)]] = Field(min_length=1)
-    tools: list[Annotated[JsonObject, AfterValidator(_checked)]] | None = None
+    messages: Items[_NormalizedMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Annotated[Items[_CheckedTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | JsonObject | None = None
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject | None = None

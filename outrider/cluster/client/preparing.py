@@ -25,6 +25,7 @@ _MIN_TEMPERATURE = 1e-5  # anything lower is greedy, as in vLLM
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 _MAX_SALT_LENGTH = 1024
 _MAX_REQUEST_BYTES = 32 << 20
+_SUSPECT_CHARACTERS_PER_TOKEN = 8
 _REASONING_TAIL = 64  # tokens
 
 
@@ -57,6 +58,16 @@ class Preparer:
         # The batch form releases the GIL.
         return self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def tokenize_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Tries ever longer starts of a suspiciously long text, so that refusing it costs about a context's worth."""
+        length = _SUSPECT_CHARACTERS_PER_TOKEN * self._card.max_model_len
+        while length < len(text) <= self._max_prompt_length:
+            # A cut changes only the tokens near it, for which the second context leaves room.
+            if len(self.tokenize(text[:length])) > 2 * self._card.max_model_len:
+                raise self._too_long(f"{len(text)} characters")
+            length *= 2
+        return self.tokenize(text, add_special_tokens)
+
     def prepare(self, prompt: Prompt, params: SamplingParams | None, priority: int = 0) -> Generation:
         params = self.default_params() if params is None else params
         if not isinstance(params, SamplingParams):
@@ -64,7 +75,8 @@ class Preparer:
         if isinstance(prompt, Chat):
             chat = self.renderer.render(prompt, params)
             text: str | None = chat.text
-            tokens, params, salt = self.tokenize(chat.text, add_special_tokens=False), chat.params, prompt.cache_salt
+            tokens = self.tokenize_prompt(chat.text, add_special_tokens=False)
+            params, salt = chat.params, prompt.cache_salt
         else:
             chat, (text, tokens, salt) = None, self._read_raw(prompt)
         self._check(tokens, params, salt, priority)
@@ -101,7 +113,7 @@ class Preparer:
     def _read_raw(self, prompt: object) -> tuple[str | None, list[int], Any]:
         match prompt:
             case str():
-                return prompt, self.tokenize(prompt), None
+                return prompt, self.tokenize_prompt(prompt), None
             case Mapping() if unknown := prompt.keys() - _PROMPT_KEYS:
                 raise InvalidRequestError(f"a prompt has the unknown key {unknown.pop()!r}")
             case {"prompt_token_ids": tokens}:
@@ -110,7 +122,7 @@ class Preparer:
                 except TypeError:
                     raise InvalidRequestError("prompt_token_ids must be a list of integers") from None
             case {"prompt": str(text)}:
-                return text, self.tokenize(text), prompt.get("cache_salt")  # type: ignore[attr-defined]
+                return text, self.tokenize_prompt(text), prompt.get("cache_salt")  # type: ignore[attr-defined]
         raise InvalidRequestError('a prompt must be text, {"prompt": text}, {"prompt_token_ids": [...]} or a Chat')
 
     def _check(self, tokens: list[int], params: SamplingParams, salt: object, priority: object) -> None:

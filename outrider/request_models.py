@@ -1,0 +1,37 @@
+"""Bases for the pydantic models that check a request.
+
+pydantic reports every fault, at about a kilobyte each, so a small request could ask for gigabytes of errors.
+Lists therefore stop at their first fault, and maps are counted before they are read.
+"""
+
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MAX_FIELDS = 256
+
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+
+
+def at_most(max_keys: int, value: object) -> object:
+    if isinstance(value, dict) and len(value) > max_keys:
+        raise ValueError(f"{len(value)} keys are over the limit of {max_keys}")
+    return value
+
+
+class RequestModel(BaseModel):
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_fields(cls, value: object) -> object:
+        return at_most(MAX_FIELDS, value)
+
+
+class OpenAIObject(RequestModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: object) -> object:
+        """The openai client writes every field that it knows, used or not."""
+        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value

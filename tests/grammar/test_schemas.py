@@ -113,6 +113,12 @@ def test_traps_are_closed(compiler, schema, text):
     assert not matches(compiler.compile(spec_of(json=schema)).result(), text)
 
 
+def test_a_string_holds_no_bytes_of_a_surrogate(compiler):
+    state = compiler.compile(spec_of(json=STRING)).result().start()
+    assert state.is_legal(tuple('"\ud7ff'.encode()))
+    assert not state.is_legal(tuple('"\ud800'.encode(errors="surrogatepass")))
+
+
 def test_dates_agree_with_the_calendar(compiler):
     grammar = compiler.compile(spec_of(json=STRING | {"format": "date"})).result()
     for year, month, day in itertools.product((0, 4, 1900, 2000, 2023, 2024), range(14), (0, 1, 28, 29, 30, 31, 32)):

@@ -16,7 +16,7 @@ _MAX_COUNTING_RULES = 512
 
 QUOTE = literal('"')
 _NOT_PLAIN: Ranges = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C), (0xD800, 0xDFFF))
-_PLAIN = r'[^"\\\u0000-\u001f]'
+_PLAIN = r'[^"\\\u0000-\u001f\ud800-\udfff]'
 _SHORT_ESCAPES = {'"': '"', "\\": "\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 _HEX = "[0-9a-fA-F]"
 _ESCAPE_TAILS = [  # surrogates come only in pairs, so that a reply decodes to valid Unicode

@@ -25,14 +25,6 @@ from tests.support.head_layouts import LAYOUTS, publish
 QUICK = ["--num-threads", "1", "--answers-per-request", "2"]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.fixture(scope="module")
 def model(tiny_model):
     """Its weights are small, so its next token depends mostly on the last, which is quick to learn."""

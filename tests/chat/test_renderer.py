@@ -140,6 +140,12 @@ def test_params_change_only_where_needed_and_only_in_a_copy():
     assert params == SamplingParams(seed=3)
 
 
+def test_described_tools_are_ruled_out_in_words_too():
+    texts = [render("plain", messages=history(OSLO), tools=TOOLS, tool_choice=each).text for each in ("auto", "none")]
+    assert texts[0].endswith("</tool_response>|assistant: ")
+    assert texts[1].endswith("</tool_response>\n\nAnswer in plain text, without calling a tool.|assistant: ")
+
+
 def continuing(content):
     return {"messages": [QUESTION, {"role": "assistant", "content": content}], "continue_final_message": True}
 

@@ -13,15 +13,20 @@ _INSTRUCTIONS = """You can call these tools. Each line gives one, with the JSON 
 To call a tool, reply in this form, once for each call:
 {example}
 The result comes back inside <tool_response></tool_response>. If no tool is needed, answer directly."""
+# Without this, a model that is barred from the marker misspells it and writes the call all the same.
+_NO_CALLS = "Answer in plain text, without calling a tool."
 
 
 def with_tools_described(
-    messages: list[JsonObject], tools: list[JsonObject], default_system: str | None
+    messages: list[JsonObject], tools: list[JsonObject], default_system: str | None, may_call: bool
 ) -> list[JsonObject]:
     """`default_system` is what the template says without a system message, or None if it cannot show one."""
-    first, *rest = messages = _with_calls_as_text(messages)
+    messages = _with_calls_as_text(messages)
     if not tools:
         return messages
+    if not may_call and messages[-1]["role"] == "user":
+        messages[-1] = messages[-1] | {"content": _paragraphs(messages[-1]["content"], _NO_CALLS)}
+    first, *rest = messages
     instructions = _INSTRUCTIONS.format(
         tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools),
         example=HERMES.write([("TOOL_NAME", '{"ARGUMENT": VALUE}')]),

@@ -51,7 +51,8 @@ class ChatTemplate:
         messages, tools = chat.messages, chat.tools or None
         uses_tools = tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
         if uses_tools and self._own_format is None:
-            messages, tools = with_tools_described(messages, tools or [], self._default_system), None
+            may_call = chat.tool_choice != "none"
+            messages, tools = with_tools_described(messages, tools or [], self._default_system, may_call), None
         return self._render(
             messages,
             tools=tools,

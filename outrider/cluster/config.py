@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -14,6 +13,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from ruamel.yaml import YAML, YAMLError
 
 from outrider.devices import FAMILIES
 from outrider.drafters.methods import LOOKUP_METHODS, MODEL_METHODS
@@ -194,8 +194,8 @@ class Config(_Frozen):
     def from_yaml(cls, path: str | Path, **overrides: Any) -> Self:
         """Overrides replace the file's values, and those of `speculative_config` do so key by key."""
         try:
-            options = yaml.safe_load(Path(path).read_bytes()) or {}
-        except (OSError, yaml.YAMLError) as error:
+            options = YAML(typ="safe", pure=True).load(Path(path).read_bytes()) or {}  # it refuses a repeated key
+        except (OSError, YAMLError) as error:
             raise ConfigError(f"cannot read the config {path}: {error}") from None
         if not isinstance(options, dict) or not all(isinstance(key, str) for key in options):
             raise ConfigError(f"the config {path} must map option names to values")

@@ -21,12 +21,17 @@ from outrider.sched.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from outrider.models.base import Runner
 
+# Of a long prompt it reads the start and the end: as much as takes the time of this many passes.
+_READING_PASSES, _MIN_READ, _KEPT_START, _CUT_STRIDE = 100, 768, 128, 256
+
 
 class DraftModel(Drafter):
     name = "draft_model"
 
     def __init__(self, runner: "Runner") -> None:
         self.costs = PassCosts(runner.measure_passes(), runner.max_rows)
+        row_seconds = self.costs.row_seconds(runner.max_rows - 1, 1)[0]
+        self._max_read = max(_MIN_READ, int(_READING_PASSES * self.costs.seconds(1) / max(row_seconds, 1e-9)))
         self._runner = runner
         self._pool = BlockPool(runner.num_blocks, runner.capabilities.block_size, runner.max_idle_blocks)
         self._prefixes = prefix_cache(self._pool, runner.num_states, runner.max_idle_states)
@@ -46,12 +51,12 @@ class DraftModel(Drafter):
         self._target_vocab_size = len(vocabulary.pieces)
 
     def num_unread(self, stream: DraftStream) -> int | None:
-        if len(stream.tokens) > self._runner.card.max_model_len:
-            return None
         cached = self._cached_for(stream)
+        if len(cached.tokens) > self._runner.card.max_model_len:
+            return None
         if not cached.blocks:
-            return len(stream.tokens) - self._prefixes.num_cached(cached.lease, len(stream.tokens) - 1)
-        return len(stream.tokens) - cached.num_committed - len(self._accepted_slots(stream, cached))
+            return len(cached.tokens) - self._prefixes.num_cached(cached.lease, len(cached.tokens) - 1)
+        return len(cached.tokens) - cached.num_committed - len(self._accepted_slots(cached))
 
     def forget(self, stream: DraftStream) -> None:
         if cached := self._cached.pop(stream.key, None):
@@ -71,9 +76,10 @@ class DraftModel(Drafter):
             if self._shares_unread_prefix(stream, [other for other, _, _ in batch]):
                 guesses |= self._run(batch)
                 batch, num_rows = [], 0
-            for answered, span in self._spans(stream, paths):
-                settled = min(span.num_slots, len(stream.tokens) - 1)
-                span.state = self._prefixes.use_state(self._cached[stream.key].lease, settled)
+            cached = self._cached_for(stream)
+            for answered, span in self._spans(cached, paths):
+                settled = min(span.num_slots, len(cached.tokens) - 1)
+                span.state = self._prefixes.use_state(cached.lease, settled)
                 if num_rows + len(span.tokens) > self._runner.max_rows:
                     guesses |= self._run(batch)
                     batch, num_rows = [], 0
@@ -84,31 +90,32 @@ class DraftModel(Drafter):
 
     def _cached_for(self, stream: DraftStream) -> Slots:
         if stream.key not in self._cached:
-            self._cached[stream.key] = Slots(Lease(stream.tokens, stream.cache_salt))
-        return self._cached[stream.key]
+            # In strides, so that prompts which begin alike mostly have the same cut, and share their blocks.
+            num_skipped = max(0, len(stream.tokens) - self._max_read) // _CUT_STRIDE * _CUT_STRIDE
+            self._cached[stream.key] = Slots(Lease(stream.tokens[:_KEPT_START], stream.cache_salt), num_skipped)
+        return self._cached[stream.key].following(stream.tokens)
 
     def _shares_unread_prefix(self, stream: DraftStream, others: list[DraftStream]) -> bool:
-        lease, limit = self._cached_for(stream).lease, len(stream.tokens) - 1
+        lease = self._cached_for(stream).lease
         return not lease.blocks and any(
-            self._prefixes.will_gain(lease, limit, self._cached[other.key].lease) for other in others
+            self._prefixes.will_gain(lease, len(lease.tokens) - 1, self._cached[other.key].lease) for other in others
         )
 
-    def _spans(self, stream: DraftStream, paths: list[Path]) -> list[tuple[list[Path], Span]]:
+    def _spans(self, cached: Slots, paths: list[Path]) -> list[tuple[list[Path], Span]]:
         """The rows that answer as many of `paths` as fit, in spans no longer than a pass."""
-        cached = self._cached_for(stream)
         tokens: list[int] = []
         answered: list[Path] = []
         if paths[0] == ():
             if not cached.blocks:
-                if len(stream.tokens) > self._prefixes.room(cached.lease, len(stream.tokens) - 1):
+                if len(cached.tokens) > self._prefixes.room(cached.lease, len(cached.tokens) - 1):
                     return []
-                cached.num_committed = self._prefixes.start(cached.lease, len(stream.tokens) - 1)
-            self._keep_accepted(stream, cached)
-            if len(stream.tokens) > self._pool.room(cached.blocks):
+                cached.num_committed = self._prefixes.start(cached.lease, len(cached.tokens) - 1)
+            self._keep_accepted(cached)
+            if len(cached.tokens) > self._pool.room(cached.blocks):
                 return []
-            tokens = stream.tokens[cached.num_committed : cached.num_committed + MAX_READ_PER_STEP]
+            tokens = cached.tokens[cached.num_committed : cached.num_committed + MAX_READ_PER_STEP]
             cached.num_committed += len(tokens)
-            if cached.num_committed == len(stream.tokens):
+            if cached.num_committed == len(cached.tokens):
                 answered, cached.slot_of_path[()] = [()], cached.num_committed - 1
         max_slots = min(self._pool.room(cached.blocks), cached.num_committed + self._runner.max_rows // 2)
         for path in filter(None, paths):
@@ -122,16 +129,16 @@ class DraftModel(Drafter):
         spans = cached.spans(tokens, len(answered), self._runner.max_rows)
         return [(answered if span.wanted else [], span) for span in spans]
 
-    def _accepted_slots(self, stream: DraftStream, cached: Slots) -> list[int]:
+    def _accepted_slots(self, cached: Slots) -> list[int]:
         """Those of last step's guesses that were committed, but for the last token, whose logits are needed."""
-        new_tokens = stream.tokens[cached.num_committed : min(len(stream.tokens) - 1, cached.num_slots)]
+        new_tokens = cached.tokens[cached.num_committed : min(len(cached.tokens) - 1, cached.num_slots)]
         slots = (cached.slot_of_path.get(tuple(new_tokens[:end])) for end in range(1, len(new_tokens) + 1))
         return list(itertools.takewhile(lambda slot: slot is not None, slots))  # type: ignore[arg-type]
 
-    def _keep_accepted(self, stream: DraftStream, cached: Slots) -> None:
-        slots = self._accepted_slots(stream, cached)
+    def _keep_accepted(self, cached: Slots) -> None:
+        slots = self._accepted_slots(cached)
         self._runner.move(self._pool.compaction(cached.blocks, cached.num_committed, slots))
-        cached.num_committed = min(cached.num_committed + len(slots), len(stream.tokens) - 1)
+        cached.num_committed = min(cached.num_committed + len(slots), len(cached.tokens) - 1)
         cached.drop_guesses()
 
     def _run(self, batch: list[tuple[DraftStream, list[Path], Span]]) -> dict[tuple[int, Path], list[Guess]]:
@@ -140,7 +147,8 @@ class DraftModel(Drafter):
         logits = self._runner.forward([span for _, _, span in batch])
         for stream, _, span in batch:
             # The last committed token may be read again, so its block is not final.
-            self._prefixes.publish(self._cached[stream.key].lease, min(span.num_slots, len(stream.tokens) - 1))
+            lease = self._cached[stream.key].lease
+            self._prefixes.publish(lease, min(span.num_slots, len(lease.tokens) - 1))
         places = [(stream, path) for stream, paths, _ in batch for path in paths]
         guesses = guesses_from_logits(places, logits, self._target_vocab_size)
         return {(stream.key, path): found for (stream, path), found in zip(places, guesses, strict=True)}

@@ -13,9 +13,14 @@ class Slots:
     """A request's committed tokens, then the guesses of its last step."""
 
     lease: Lease
+    num_skipped: int  # of the request's tokens, which have no slot
     num_committed: int = 0
     slot_of_path: dict[Path, int] = field(default_factory=dict)
     parent_slots: list[int] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.lease.tokens
 
     @property
     def blocks(self) -> list[int]:
@@ -24,6 +29,10 @@ class Slots:
     @property
     def num_slots(self) -> int:
         return self.num_committed + len(self.parent_slots)
+
+    def following(self, request_tokens: list[int]) -> "Slots":
+        self.tokens.extend(request_tokens[len(self.tokens) + self.num_skipped :])
+        return self
 
     def drop_guesses(self) -> None:
         self.slot_of_path, self.parent_slots = {}, []

@@ -42,7 +42,13 @@ def test_a_config_file_as_people_save_it(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("model: [", "line 1"), ("- a", "must map"), ("model: a\ntop: 1", "top: Extra")]
+    ("text", "message"),
+    [
+        ("model: [", "line 1"),
+        ("- a", "must map"),
+        ("model: a\nmodel: b", "duplicate key"),
+        ("model: a\ntop: 1", "top: Extra"),
+    ],
 )
 def test_a_bad_config_file_names_its_fault(tmp_path, text, message):
     (tmp_path / "config.yaml").write_text(text)

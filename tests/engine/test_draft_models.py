@@ -64,6 +64,18 @@ def test_a_long_prompt_is_read_over_several_steps(tiny_model):
     assert sizes[:5] == [1] * 5 and len(sizes) < 16
 
 
+def test_the_middle_of_a_very_long_prompt_is_skipped(tiny_model):
+    """This model sees only the last few tokens, so as its own drafter it loses nothing by that."""
+    model, prompt = tiny_model("mistral", max_position_embeddings=2048), random_prompt(1500)
+    drafter = tiny_model("mistral", max_position_embeddings=1100)
+    with (
+        mock.patch("outrider.drafters.draft_model._READING_PASSES", 0),
+        local(model, speculative_config=chains(drafter)) as llm,
+    ):
+        (output,) = llm.generate(prompt, greedy(), use_tqdm=False)
+    assert output.metrics.spec_token_acceptance_counts[0] < 14
+
+
 def test_a_drafter_that_raises_costs_only_speed(tiny_model):
     with local(tiny_model()) as llm:
         plain = reply(llm, PROMPT, greedy())

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from outrider.cluster.check import tiny
+from outrider.cluster.check import heads, tiny
 from outrider.cluster.check.scripted import cheap_rows, drafting_from
 from outrider.cluster.check.subject import (
     Case,
@@ -217,6 +217,8 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
     "ngram": functools.partial(lookup, method="ngram"),
     "suffix": functools.partial(lookup, method="suffix"),
     "draft_model": draft_model,
+    "hidden_states": heads.hidden_states,
+    "heads": heads.heads,
     "rollback": rollback,
     "trees": trees,
     "sliding_window": sliding_window,

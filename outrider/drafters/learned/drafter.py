@@ -126,14 +126,12 @@ class AttendingHeadDrafter(HeadDrafter):
 
     def _slots_of(self, stream: DraftStream) -> Slots:
         if stream.key not in self._slots:  # the first token is in no row, and yet shapes all features
-            self._slots[stream.key] = Slots(Lease([], ascii((stream.tokens[0], stream.cache_salt))))
-        lease = self._slots[stream.key].lease
-        lease.tokens += stream.tokens[len(lease.tokens) + 1 :]
-        return self._slots[stream.key]
+            self._slots[stream.key] = Slots(Lease([], ascii((stream.tokens[0], stream.cache_salt))), num_skipped=1)
+        return self._slots[stream.key].following(stream.tokens)
 
     def _root_spans(self, stream: DraftStream) -> list[Span]:
         slots, first = self._slots_of(stream), self.first_unread(stream)
-        tokens = slots.lease.tokens
+        tokens = slots.tokens
         slots.drop_guesses()
         if len(tokens) > (self._pool.room(slots.blocks) if slots.blocks else self._prefixes.room(slots.lease, first)):
             return []

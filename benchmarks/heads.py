@@ -1,0 +1,65 @@
+"""Tokens a step and decode speed of drafters, on the requests that `outrider train` holds back. One stream, greedy."""
+
+import argparse
+import collections
+import statistics
+import uuid
+from pathlib import Path
+
+from outrider import LLM, Chat, SamplingParams
+from outrider.cluster.bench.workload import read_jobs
+from outrider.cluster.check.scripted import cheap_rows
+from outrider.cluster.train.answers import choose_held_back
+from outrider.drafters.learned.files import Files
+from outrider.drafters.learned.loading import head_class
+from outrider.drafters.methods import LEARNED_METHODS
+from outrider.models.checkpoint import Checkpoint
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model")
+parser.add_argument("requests", type=Path, help="the file that the heads were trained on")
+parser.add_argument("drafters", nargs="+")
+parser.add_argument("--limit", type=int, help="the most requests")
+args = parser.parse_args()
+
+jobs = read_jobs(args.requests, [], None, 0)
+jobs = [jobs[number] for number in sorted(choose_held_back(len(jobs)))][: args.limit]
+
+
+def ask(llm, job):
+    """With no grammar, whose forced text would be drafted too."""
+    chat = Chat(messages=job.body["messages"], cache_salt=uuid.uuid4().hex)
+    return llm.generate(chat, SamplingParams(temperature=0, max_tokens=job.body["max_tokens"]), use_tqdm=False)[0]
+
+
+def run(speculation):
+    with LLM(args.model, placement="local", speculative_config=speculation) as llm:
+        return [ask(llm, job) for job in jobs]
+
+
+def speed(outputs):
+    return statistics.geometric_mean(each.metrics.tokens_per_second for each in outputs if each.metrics.decode_time)
+
+
+def tokens_a_step(outputs):
+    """The step that reads the prompt has no draft, and is left out."""
+    counts = [output.metrics.spec_token_acceptance_counts for output in outputs]
+    return sum(sum(each) - 1 for each in counts) / sum(each[0] - 1 for each in counts)
+
+
+plain = run({"method": "none"})
+print(f"{len(jobs)} requests: {dict(collections.Counter(job.task for job in jobs))}")
+print(f"plain: {speed(plain):.1f} tokens/s; lookup: {speed(run({})):.1f} tokens/s", flush=True)
+for drafter in args.drafters:
+    files = Files(Checkpoint.resolve(drafter))
+    method = next((name for name in LEARNED_METHODS if head_class(name).recognizes(files)), "draft_model")
+    with cheap_rows():
+        six_rows = run({"model": drafter, "method": method, "num_speculative_tokens": 5})
+    alone, mixed = run({"model": drafter, "method": method}), run({"model": drafter})
+    for outputs in (six_rows, alone, mixed):
+        assert [each.outputs for each in outputs] == [each.outputs for each in plain], "a reply changed"
+    print(
+        f"{method}: {tokens_a_step(six_rows):.2f} tokens a step in six rows; under the budget, "
+        f"{speed(alone):.1f} tokens/s alone and {speed(mixed):.1f} with lookup",
+        flush=True,
+    )

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from outrider import LLM, ConfigError
-from tests.support.cluster import kill_tree, wait_until
+from tests.support.cluster import is_alive, kill_tree, wait_until
 
 SCRIPT = """
 import gc, sys
@@ -44,13 +44,6 @@ def is_loopback(host):
     try:
         return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:
-        return False
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
         return False
 
 

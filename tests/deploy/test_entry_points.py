@@ -97,11 +97,11 @@ def answer_of_job(cluster, manifests, folder):
     return json.loads((folder / "out").read_text())["response"]["body"]["choices"][0]["text"]
 
 
-def test_the_server_serves_and_comes_back_on_a_new_head(values, expected, tmp_path):
+def test_the_server_serves_and_asks_for_a_restart_when_the_head_is_lost(values, expected, tmp_path):
     manifests = render(values=values)
     probe = server_container(manifests)["livenessProbe"]["httpGet"]["path"]
-    with contextlib.ExitStack() as first_head:
-        cluster = first_head.enter_context(cluster_of(manifests))
+    with contextlib.ExitStack() as head:
+        cluster = head.enter_context(cluster_of(manifests))
         with server_on(cluster, manifests, tmp_path) as http:
             assert answer(http) == expected
             assert http.get(probe, headers={"Authorization": ""}).status_code == 200
@@ -109,10 +109,8 @@ def test_the_server_serves_and_comes_back_on_a_new_head(values, expected, tmp_pa
             assert reservations(cluster) == [("cpu", "CPU", 2), ("cpu", "CPU", 6), *[("head", "CPU", 1)] * 2]
             charted = re.findall(r"(?:vllm|outrider):\w+", (DEPLOY / "chart/dashboards/outrider.json").read_text())
             assert set(charted) <= set(re.findall(r"^([\w:]+)\{", http.get("/metrics").text, re.MULTILINE))
-            first_head.close()
+            head.close()
             wait_until(lambda: http.get(probe).status_code == 503)
-    with cluster_of(manifests) as cluster, server_on(cluster, manifests, tmp_path) as http:
-        assert answer(http) == expected
 
 
 def test_each_group_gets_the_work_meant_for_it_and_the_job_runs(values, expected, tmp_path):

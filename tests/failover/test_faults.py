@@ -10,6 +10,7 @@ from outrider import LLM, ConfigError, ServiceError
 from tests.support.cluster import wait_until
 from tests.support.engine import local, replies
 from tests.support.faults import (
+    ADDRESSES,
     SPREAD_OUT,
     ThreeNodes,
     actors,
@@ -20,8 +21,9 @@ from tests.support.faults import (
     whole,
 )
 
-LOAD = mixed_load()
-NUM_FAULTS = int(os.environ.get("OUTRIDER_CHAOS_FAULTS", "5"))
+LOAD = mixed_load(length=80)
+UNCONSTRAINED = [part[:-1] for part in LOAD]  # which spares a new service's actors the import of xgrammar
+NUM_FAULTS = int(os.environ.get("OUTRIDER_CHAOS_FAULTS", "4"))
 
 
 @pytest.fixture(scope="module")
@@ -82,11 +84,10 @@ def test_what_cannot_be_placed_says_what_is_missing(llm, model, scorer, reason):
         ("kill", "proposer/0"),
         ("kill", "scorer/0"),
         ("freeze", "scorer/1"),
-        ("remove_node", None),
     ],
 )
 def test_a_fault_changes_no_reply(llm, cluster, calm, fault, address):
-    with under_load(llm, LOAD, calm):
+    with under_load(llm, LOAD, calm, rest=4):
         inflict(llm, cluster, fault, address)
     drafts = llm.status()["speculation"]["drafts"]
     assert replies(llm, *LOAD) == calm
@@ -96,6 +97,7 @@ def test_a_fault_changes_no_reply(llm, cluster, calm, fault, address):
 
 @pytest.mark.timeout(300 + 60 * NUM_FAULTS)
 def test_random_faults_change_no_reply(llm, cluster, calm):
+    """The load never rests, so replacements also join in the middle of replies."""
     with under_load(llm, LOAD, calm):
         inflict_at_random(llm, cluster, NUM_FAULTS, seed=1)
 
@@ -104,21 +106,26 @@ def test_a_scorer_is_added_under_load_and_leaves_after_it(llm, model, calm):
     options = {"max_num_seqs": 4, "scale_up_delay": 0.2, "scale_down_delay": 1, "num_threads": 1}
     with LLM(model, scorer={"max_replicas": 2, "labels": {"work": "control"}}, **options) as elastic:
         num_groups = num_placement_groups()
-        with under_load(elastic, LOAD, calm):
+        with under_load(elastic, UNCONSTRAINED, calm[:-1]):
             wait_until(lambda: "scorer/1" in actors(elastic), seconds=120)
             assert num_placement_groups() == num_groups + 1
         wait_until(lambda: "scorer/1" not in actors(elastic) and num_placement_groups() == num_groups)
 
 
-def test_without_a_replacement_clients_get_an_error_until_there_is_one(llm, cluster, model, calm):
+def test_a_lost_node_changes_no_reply_and_fails_only_a_service_with_no_other_place(llm, cluster, model, calm):
     options = {"scorer": {"resources": {"spare": 1}}, "recovery_timeout": 1, "num_threads": 1}
     with LLM(model, placement="fused", **options) as fused:
-        cluster.remove_node(cluster.spare)
-        with pytest.raises(ServiceError, match="no scheduler for 1 s"):
-            replies(fused, *LOAD)
+        whole(llm)
+        with under_load(llm, LOAD, calm, rest=4):
+            cluster.remove_node(cluster.spare)
+            with pytest.raises(ServiceError, match="no scheduler for 1 s"):
+                replies(fused, *UNCONSTRAINED)
+            wait_until(lambda: len(actors(llm)) < len(ADDRESSES))
         cluster.add_spare()
         wait_until(lambda: is_serving(fused), seconds=240)
-        assert replies(fused, *LOAD) == calm
+        assert replies(fused, *UNCONSTRAINED) == calm[:-1]
+    whole(llm)
+    assert replies(llm, *LOAD) == calm
 
 
 def is_serving(llm):

@@ -2,9 +2,6 @@
 
 import os
 import signal
-from unittest import mock
-
-from ray._private import ray_constants
 
 from outrider import LLM
 from tests.support.cluster import Cluster
@@ -24,8 +21,7 @@ def test_a_gaudi_drafts_for_an_ai100_whose_only_device_outlives_a_killed_scorer(
     }
     with (
         Cluster(resources={"QAIC": 1, "HPU": 1}) as cluster,
-        mock.patch.dict(os.environ, cluster.env),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        cluster.joinable(),
         LLM(tiny_model(), address=cluster.address, max_model_len=64, **roles) as llm,
     ):
         assert reply(llm, prompt, params).token_ids == expected

@@ -8,7 +8,7 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from outrider.errors import ConfigError, ServiceError
-from tests.support.cluster import kill_tree, wait_until
+from tests.support.cluster import is_alive, kill_tree, wait_until
 from tests.support.engine import NO_SPECULATION, cheap_rows, greedy, local, random_prompt, replies, reply
 from tests.support.tiny import load_stock, stock_greedy
 
@@ -17,15 +17,8 @@ PROMPTS = [random_prompt(length, seed) for seed, length in enumerate((3, 21, 70)
 
 
 def followers(pid=None):
-    alive = (child for child in psutil.Process(pid).children() if child.status() != psutil.STATUS_ZOMBIE)
+    alive = filter(is_alive, psutil.Process(pid).children())
     return [child for child in alive if "outrider.actors.shards.follower" in child.cmdline()]
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture(scope="module")
@@ -88,9 +81,9 @@ def test_on_ray_the_group_is_replaced_as_one_and_the_reply_goes_on(sharded, tiny
                 follower.kill()
             tokens += delta.token_ids
         assert tokens == list(reply(sharded, PROMPTS[1], params).token_ids)
-        wait_until(lambda: has_ended(leader))
+        wait_until(lambda: not is_alive(leader))
         (replacement,) = followers(scorer_pid())
-    wait_until(lambda: has_ended(replacement))
+    wait_until(lambda: not is_alive(replacement))
 
 
 def test_a_follower_ends_when_its_leader_is_killed(tiny_model):
@@ -105,7 +98,7 @@ def test_a_follower_ends_when_its_leader_is_killed(tiny_model):
             leader.stdout.readline()
             (follower,) = followers(leader.pid)
             leader.kill()
-            wait_until(lambda: has_ended(follower))
+            wait_until(lambda: not is_alive(follower))
         finally:
             kill_tree(leader.pid)
 

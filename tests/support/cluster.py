@@ -9,8 +9,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
+from ray._private import ray_constants
 
 from outrider.cluster.service.ray_session import private_environment
 
@@ -38,6 +40,13 @@ def wait_until(condition, seconds=60):
     return result
 
 
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def kill_tree(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)
@@ -62,11 +71,13 @@ class Cluster:
         self.client_address = f"ray://127.0.0.1:{client_port}"
         self.env = os.environ | private_environment(Path(self._home.name))
         self.env |= {"RAY_AUTH_MODE": "token", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+        self.env["RAY_prestart_worker_first_driver"] = "0"  # one for each declared core, mostly never used
         self._start(
             num_cpus,
             resources,
             labels,
             "--head",
+            "--no-monitor",
             f"--port={port}",
             f"--include-dashboard={takes_jobs}",  # its processes take seconds to start
             f"--dashboard-port={dashboard_port}",
@@ -83,9 +94,16 @@ class Cluster:
             self.remove_node(node)
         self._home.cleanup()
 
+    @contextlib.contextmanager
+    def joinable(self):
+        """Meanwhile this process may join it too."""
+        with mock.patch.dict(os.environ, self.env), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+            yield
+
     def add_node(self, num_cpus=1, resources=None, labels=None, ip=None, launcher=()):
         """`launcher` is a command that runs the node, such as one that enters another network namespace."""
-        return self._start(num_cpus, resources, labels, f"--address={self.address}", ip=ip, launcher=launcher)
+        flags = f"--address={self.address}", "--include-log-monitor=false"  # the head's shows why an actor stopped
+        return self._start(num_cpus, resources, labels, *flags, ip=ip, launcher=launcher)
 
     def remove_node(self, node):
         self._nodes.remove(node)

@@ -8,10 +8,8 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import psutil
-from ray._private import ray_constants
 
 from outrider import SamplingParams, StructuredOutputsParams
 from tests.support.cluster import Cluster, wait_until
@@ -34,19 +32,18 @@ class ThreeNodes(Cluster):
     """This process may join it while it is open. The head and the `spare` node have room for a scorer each."""
 
     def __init__(self):
+        self._patches = contextlib.ExitStack()
         super().__init__(num_cpus=1, resources={"score": 1}, labels={"work": "control"})
         self.add_node(resources={"sample": 1}, labels={"work": "draft"})
         self.add_spare()
 
     def __enter__(self):
-        self._patches = contextlib.ExitStack()
-        self._patches.enter_context(mock.patch.dict(os.environ, self.env))
-        self._patches.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        self._patches.enter_context(self.joinable())
         return self
 
     def __exit__(self, *_):
         super().__exit__()
-        getattr(self, "_patches", contextlib.ExitStack()).close()
+        self._patches.close()
 
     def add_spare(self):
         self.spare = self.add_node(resources={"score": 1, "spare": 1})
@@ -89,19 +86,23 @@ def inflict(llm, cluster, fault, address):
     """Returns once the victim is gone and replaced."""
     before = whole(llm)
     strike(cluster, fault, address, before)
-    wait_until(lambda: actors(llm).get(address) != before[address] if address else actors(llm) != before)
-    wait_until(lambda: not (address and psutil.pid_exists(before[address]["pid"])))
+    wait_until(lambda: actors(llm).get(address) != before[address])
+    wait_until(lambda: not psutil.pid_exists(before[address]["pid"]))
     whole(llm)
 
 
 @contextlib.contextmanager
-def under_load(llm, load, expected, num_clients=2):
-    """Clients repeat the load for as long as the block runs. Every reply must be the calm one."""
+def under_load(llm, load, expected, num_clients=2, rest=0):
+    """Clients repeat the load for as long as the block runs. Every reply must be the calm one.
+
+    They `rest` for that many seconds between rounds, which leaves the cores to an actor that is loading.
+    """
     done = threading.Event()
 
     def client():
         while not done.is_set():
             assert replies(llm, *load) == expected
+            done.wait(rest)
 
     pool = ThreadPoolExecutor(num_clients)
     clients = [pool.submit(client) for _ in range(num_clients)]

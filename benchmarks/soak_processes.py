@@ -10,6 +10,7 @@ import psutil
 from tests.support.cluster import is_alive
 
 _MAX_GROWTH_MIB, _MAX_MORE_FILES = 8, 16
+_KEEPS_LOGS_OPEN = "log_monitor.py"  # Ray's, which holds two files for each dead actor, up to a limit of its own
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Processes:
                 print(f"{self.name(process):<40}{history.seconds / 60:8.1f}", *cells, sep="")
                 growth, more_files = memory[3] - memory[1], files[3] - files[1]
                 room = _MAX_GROWTH_MIB + cache_mebibytes.get(self.roles.get(process.pid, ""), 0)
-                if growth > room or more_files > _MAX_MORE_FILES:
+                if growth > room or (more_files > _MAX_MORE_FILES and history.name != _KEEPS_LOGS_OPEN):
                     leaks.append(f"{self.name(process)} grew by {growth:.1f} MiB and {more_files:.0f} open files")
         return leaks
 

@@ -23,7 +23,13 @@ settings.load_profile("seeded")
 
 # These take up to minutes, so they start first and the short files even out the processes at the end.
 _LONG_FILES = ("tests/failover/", "tests/deploy/test_entry", "tests/shards/test_engine", "tests/batch/test_ray_jobs")
-_LONG_FILES += ("tests/examples/", "tests/cluster/", "tests/qaic/test_qaic_with", "tests/cuda/test_cuda_co")
+_LONG_FILES += (
+    "tests/pairs/",
+    "tests/examples/",
+    "tests/cluster/",
+    "tests/qaic/test_qaic_with",
+    "tests/cuda/",
+)
 
 
 def pytest_configure(config):

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 
 import psutil
 import pytest
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from outrider.errors import InvalidReplyError, InvalidRequestError
 from outrider.sched.grammar.compiler import GrammarCompiler, Limits
 from tests.grammar.toy import EOS_IDS, VOCABULARY, spec_of
+from tests.support.cluster import is_alive
 
 UNIQUE = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
 CALL = {"type": "tag", "begin": "<call>", "content": {"type": "json_schema", "json_schema": UNIQUE}, "end": "</call>"}
@@ -24,12 +25,6 @@ def wait_until(condition):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return result
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def busy_worker(ancestor):
@@ -121,7 +116,7 @@ def test_limits_and_close():
         unfinished = compiler.compile(spec_of(json=ENDLESS_SCHEMA))
         started = processes()
     assert unfinished.exception(timeout=0)
-    assert all(map(is_gone, started))
+    assert not any(map(is_alive, started))
 
 
 def test_the_memory_limit():
@@ -143,7 +138,7 @@ def test_workers_die_with_their_owner():
             parent = worker.parent()
         finally:
             owner.kill()
-    wait_until(lambda: is_gone(worker) and is_gone(parent))
+    wait_until(lambda: not is_alive(worker) and not is_alive(parent))
 
 
 def test_a_model_without_eos_is_refused():

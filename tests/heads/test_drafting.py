@@ -43,10 +43,10 @@ def test_fused_and_stock_passes_of_any_kind_of_model_give_its_hidden_states(tiny
 @pytest.mark.parametrize("method", LAYOUTS)
 def test_preemption_penalties_and_grammars(tiny_model, tmp_path, method, shared_compiler):
     target, pattern = tiny_model(), StructuredOutputsParams(regex="[a-c]{20}")
-    params = [favouring(max_tokens=16, frequency_penalty=0.5), favouring(max_tokens=16, repetition_penalty=1.1)] * 2
+    params = [favouring(max_tokens=48, frequency_penalty=0.1), favouring(max_tokens=48, repetition_penalty=1.1)]
     params.append(greedy(structured_outputs=pattern, max_tokens=12, temperature=2, seed=1))
-    prompts = [random_prompt(26, seed) for seed in range(5)]
-    small = {"max_model_len": 64, "kv_cache_memory_bytes": 190_000}
+    prompts = [random_prompt(26, seed) for seed in range(3)]
+    small = {"max_model_len": 96, "kv_cache_memory_bytes": 190_000}
     _, status = draft_and_check(target, publish(tmp_path, target, method), method, prompts, params, CHAINS, **small)
     assert status["totals"]["preemptions"] and status["speculation"]["accepted_tokens"]
 

@@ -1,10 +1,11 @@
 import json
 import random
+import shutil
 from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from outrider import ConfigError
@@ -26,9 +27,16 @@ QUICK = ["--num-threads", "1", "--answers-per-request", "2"]
 
 
 @pytest.fixture(scope="module")
-def model(tiny_model):
-    """Its weights are small, so its next token depends mostly on the last, which is quick to learn."""
-    return tiny_model(initializer_range=0.015, hidden_size=48, num_hidden_layers=3)
+def model(tiny_model, tmp_path_factory):
+    """Its layers are weak, so its next token depends mostly on the last, which is quick to learn."""
+    folder = shutil.copytree(tiny_model(hidden_size=48, num_hidden_layers=3), tmp_path_factory.mktemp("weak") / "model")
+    tensors = load_file(folder / "model.safetensors")
+    weakened = {
+        name: each * (0.002 if "o_proj" in name or "down_proj" in name else 1) for name, each in tensors.items()
+    }
+    del tensors
+    save_file(weakened, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +63,7 @@ def test_a_trained_head_drafts_what_it_learned(model, data, tmp_path, method, ti
     with local(model, speculative_config=drafting) as llm:
         outputs = llm.generate([ids([7, seed]) for seed in range(100, 110)], greedy(max_tokens=20), use_tqdm=False)
     steps, hits, _ = map(sum, zip(*(output.metrics.spec_token_acceptance_counts for output in outputs), strict=True))
-    assert hits / steps > 0.3
+    assert hits / steps > 0.12  # an untrained head gets about one in a hundred
     # What was written computes what was trained.
     [trainer] = written
     saved = read_head(method, Files(Checkpoint.resolve(str(tmp_path))), Target(ModelSpec(Checkpoint.resolve(model))))

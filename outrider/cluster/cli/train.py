@@ -13,7 +13,7 @@ from outrider.drafters.methods import LEARNED_METHODS
 Method = enum.StrEnum("Method", LEARNED_METHODS)  # type: ignore[misc]
 
 
-@with_config()
+@with_config
 def train(
     config: Config,
     data: Annotated[

@@ -28,9 +28,8 @@ class _Advance(nn.Module):
             spec, paging = self.head.attention[layer], Paging(positions, *pages)
             return paged_attention(self.caches[layer], query, key, value, paging, spec.scale, spec.window).flatten(0, 1)
 
-        return self.head.advance(
-            inputs.to(self.dtype), tokens.flatten(), positions.flatten(), self.stage, attend
-        ).float()
+        states = self.head.advance(inputs.to(self.dtype), tokens.flatten(), positions.flatten(), self.stage, attend)
+        return states.float().clone()  # a head may pass its input on, and a graph needs an output of its own
 
 
 class _Logits(nn.Module):

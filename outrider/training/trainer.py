@@ -18,8 +18,8 @@ from outrider.drafters.learned.target import Target
 from outrider.training.corpus import Corpus, Window
 from outrider.training.objective import Objective
 
-_WINDOWS_PER_STEP = 16
-_RATE_TIMES_WIDTH = 1.0  # wider layers need smaller steps
+_WINDOWS_PER_STEP = 8
+_RATE_TIMES_WIDTH = 0.8  # wider layers need smaller steps
 _WARM_UP, _COOL_DOWN = 0.03, 0.6  # shares of all steps
 _SAVE_SECONDS = 60.0
 
@@ -29,7 +29,7 @@ class Trainer:
         self, kind: type[LearnedHead], target: Target, corpus: Corpus, tokens: Tensor, device: torch.device
     ) -> None:
         self._target, self._corpus, self._device = target, corpus, device
-        sample = corpus.batch(random.Random(0).choices(corpus.windows, k=4 * _WINDOWS_PER_STEP), random.Random(0))
+        sample = corpus.batch(random.Random(0).choices(corpus.windows, k=8 * _WINDOWS_PER_STEP), random.Random(0))
         feature_sizes, final_sizes = (
             _typical_sizes(sample.features[sample.learned]),
             _typical_sizes(sample.finals[:, 0]),

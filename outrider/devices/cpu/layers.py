@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from outrider.devices.cpu.kernels import rowwise
 from outrider.devices.cpu.kernels.formats import MAX_BLOCK_VALUES, packed_input_bytes, round_up
 from outrider.devices.cpu.kernels.isa import MAX_ROWS, PANEL
-from outrider.devices.cpu.kernels.linear import LINEAR
+from outrider.devices.cpu.kernels.linear import LINEAR, MAX_TILES_IN_TURN
 from outrider.devices.cpu.kernels.program import Call, Program, Team
 from outrider.devices.cpu.kernels.tile import tile_function
 from outrider.devices.cpu.memory import Arena
@@ -109,7 +109,7 @@ def linear_call(layers: Sequence[Linear], **arguments: Any) -> Call:
     return Call(
         LINEAR,
         num_tasks=len(task_starts) - 1,
-        scratch_bytes=4 * MAX_ROWS * PANEL,
+        scratch_bytes=4 * MAX_TILES_IN_TURN * MAX_ROWS * PANEL,
         tile=tile_function(first.format).address,
         num_blocks=num_blocks,
         weight_block_bytes=block_bytes,

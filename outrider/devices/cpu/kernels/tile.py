@@ -51,7 +51,7 @@ class _TileEmitter:
         inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride = arguments
         b = self.b
         if self.format in formats.INTEGER_FORMATS:
-            self._keep_sums_in(out, out_stride)
+            self._keep_sums_in(out, out_stride, resume)
         else:
             with b.if_then(b.icmp_signed("!=", resume, I64(0))):
                 self._load_sums(out, out_stride)
@@ -191,12 +191,14 @@ class _TileEmitter:
     def _row_place(self, out: ir.Value, stride: ir.Value, row: int) -> ir.Value:
         return self.b.inttoptr(self.b.add(out, self.b.mul(stride, I64(row))), ir.VectorType(F32, PANEL).as_pointer())
 
-    def _keep_sums_in(self, out: ir.Value, stride: ir.Value) -> None:
-        """For formats whose integer sums fill the registers. They never resume, and their `out` is aligned."""
+    def _keep_sums_in(self, out: ir.Value, stride: ir.Value, resume: ir.Value) -> None:
+        """For formats whose integer sums fill the registers. Their `out` is aligned."""
         for row, half in self.cells:
             halves = self.b.bitcast(self._row_place(out, stride, row), _FLOATS.as_pointer())
             self.sums[row, half] = self.b.gep(halves, [I64(half)])
-            self.b.store(_FLOATS(None), self.sums[row, half])
+        with self.b.if_then(self.b.icmp_signed("==", resume, I64(0))):
+            for place in self.sums.values():
+                self.b.store(_FLOATS(None), place)
 
     def _load_sums(self, out: ir.Value, stride: ir.Value) -> None:
         for row, half in self.cells:

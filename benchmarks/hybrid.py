@@ -1,7 +1,4 @@
-"""A random Mamba2 hybrid: plain decoding against stock transformers, and a verify pass against a one-row pass.
-
-Run it from the repository's root, as `python -m benchmarks.hybrid`.
-"""
+"""A random Mamba2 hybrid: plain decoding against stock transformers, and a verify pass against a one-row pass."""
 
 import argparse
 import statistics
@@ -14,10 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from outrider import LLM, SamplingParams
 from outrider.actors.loading import load_runner
+from outrider.cluster.check.tiny import make_tokenizer
 from outrider.models.batch import Span
 from outrider.models.checkpoint import Checkpoint, ModelSpec
 from outrider.sched.messages import StateUse
-from tests.support.tiny import make_tokenizer
 
 PROMPT = list(range(2, 34))
 CONTEXT = 1024

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from outrider.actors.sampler import judge
 from outrider.sched import messages as m
+from outrider.sched.context import SchedulerSpec
 from outrider.sched.draft import Draft
-from outrider.sched.lane import SchedulerSpec
 from outrider.sched.model_card import ModelCard
 from outrider.sched.scheduler import Scheduler
 

@@ -23,13 +23,13 @@ import psutil
 from benchmarks.soak_clients import MAX_MODEL_LEN, Clients
 from benchmarks.soak_processes import Processes
 from outrider import LLM
+from outrider.cluster.check.tiny import save_model
 from outrider.cluster.client.handle import Handle
 from outrider.cluster.service import remote
 from tests.api.support import running_server
 from tests.support.cluster import Cluster, wait_until
 from tests.support.engine import is_idle, local
 from tests.support.faults import actors, inflict, whole
-from tests.support.tiny import save_model
 
 NAME = "soak"
 SERVICE = {

@@ -1,4 +1,4 @@
-"""One service through its launcher's handle, a handle in another process, HTTP and a batch job, taking turns.
+"""One service through its launcher's handle, HTTP and a batch job, taking turns.
 
 It also measures what grammars cost. It needs a running Ray cluster, and stops the service at the end.
 """

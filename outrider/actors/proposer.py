@@ -7,8 +7,6 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
-from tokenizers import Tokenizer
-
 from outrider.actors.loading import load_head_runner, load_runner
 from outrider.drafters.base import DraftStream
 from outrider.drafters.features import FeatureInbox
@@ -27,7 +25,7 @@ _PATIENCE = 1.0  # seconds to wait for features, which are lost if their scorer 
 class Proposer:
     def __init__(self, spec: DrafterSpec, send: m.Send) -> None:
         self._send = send
-        self._drafters = create_drafters(spec, functools.partial(load_runner, fit_context=True), load_head_runner)
+        self._drafters = create_drafters(spec, functools.partial(load_runner, is_drafter=True), load_head_runner)
         self._grower = Grower(self._drafters)
         self._feature_reader = next((each for each in self._drafters if each.feature_need != "none"), None)
         self._streams: dict[int, DraftStream] = {}
@@ -77,7 +75,7 @@ class Proposer:
             drafter.close()
 
     def _pair_with(self, card: ModelCard) -> None:
-        vocabulary = Vocabulary.from_tokenizer(Tokenizer.from_str(card.tokenizer_json), card.vocab_size)
+        vocabulary = Vocabulary.from_card(card)
         for drafter in self._drafters:
             drafter.pair_with(vocabulary)
         self._grammars = GrammarLoader(vocabulary, card.eos_token_ids)

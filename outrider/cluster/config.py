@@ -18,6 +18,7 @@ from ruamel.yaml import YAML, YAMLError
 from outrider.devices import FAMILIES
 from outrider.drafters.methods import LOOKUP_METHODS, MODEL_METHODS
 from outrider.errors import ConfigError, describe_invalid
+from outrider.sched.messages import MAX_UNSETTLED
 
 ModelName = Annotated[
     str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name), Field(min_length=1)
@@ -39,7 +40,7 @@ class SpeculativeConfig(_Frozen):
     method: Method | None = None
     model: ModelName | None = None
     revision: str | None = None
-    num_speculative_tokens: int | None = Field(default=None, ge=0, le=63)
+    num_speculative_tokens: int | None = Field(default=None, ge=0, le=MAX_UNSETTLED - 1)
     prompt_lookup_min: int = Field(default=1, ge=1, le=64)
     prompt_lookup_max: int = Field(default=16, ge=1, le=64)
     acceptance: Literal["match", "ratio"] = "match"
@@ -119,9 +120,9 @@ class Config(_Frozen):
     max_num_seqs: PositiveInt = 256
     """The most requests that run at once on a scorer."""
     max_num_batched_tokens: int | None = Field(default=None, ge=2, le=65536)
-    """The most rows in a step. By default 256 on a CPU, and more on an accelerator."""
+    """The most rows in a step. By default 256, or 2048 on a GPU."""
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
-    """The share of a GPU's memory for the target's weights and cache."""
+    """The share of a GPU's memory for the scorer's process, with any drafter in it."""
     kv_cache_memory_bytes: PositiveInt | None = None
     """The most memory for the target's cache. By default, a share of what is free."""
     enable_prefix_caching: bool = True

@@ -1,5 +1,6 @@
 """Fits the rows of a step into the few shapes that a vendor's compiler has built."""
 
+import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,6 +44,11 @@ class Piece:
 def ladder(first: int, last: int, factor: int) -> list[int]:
     """Sizes that grow by `factor` and end at `last`."""
     return [first, *ladder(first * factor, last, factor)] if first < last else [last]
+
+
+def next_rung(sizes: Sequence[int], count: int) -> int:
+    """The least of a ladder's sizes that holds `count`."""
+    return sizes[bisect.bisect_left(sizes, count)]
 
 
 def padded(rows: Iterable[Sequence[int]], size: tuple[int, int], filler: int, dtype: type[np.integer]) -> np.ndarray:

@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tokenizers import Tokenizer
-
 from outrider.drafters.base import MAX_READ_PER_STEP, Drafter, DraftStream, Guess, Path
 from outrider.drafters.from_logits import guesses_from_logits
 from outrider.drafters.methods import DrafterSpec, LoadModel
@@ -39,8 +37,7 @@ class DraftModel(Drafter):
 
     def pair_with(self, vocabulary: Vocabulary) -> None:
         """Padding and control tokens may differ. Ordinary tokens must mean the same."""
-        card = self._runner.card
-        own = Vocabulary.from_tokenizer(Tokenizer.from_str(card.tokenizer_json), card.vocab_size)
+        own = Vocabulary.from_card(self._runner.card)
         special_ids = own.special_ids | vocabulary.special_ids
         for token, (ours, theirs) in enumerate(zip(own.pieces, vocabulary.pieces, strict=False)):
             if ours and theirs and ours != theirs and token not in special_ids:

@@ -49,7 +49,9 @@ class FeatureInbox:
         return self._rows.setdefault(key, FeatureRows())
 
     def receive(self, message: Features) -> None:
-        for item in message.items if message.step >= self._first_step else ():
+        if message.step < self._first_step:
+            return
+        for item in message.items:
             if item.key not in self._ended and message.step > self[item.key].step:
                 self[item.key].add(message.step, item.first_position, item.rows, message.row_bytes)
 

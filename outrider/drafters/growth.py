@@ -38,6 +38,11 @@ class Grower:
         self._lookaheads: dict[int, Lookahead] = {}
         self.ahead_hits: list[bool] = []  # for the last call's requests that were drafted ahead for
 
+    @property
+    def _model(self) -> Drafter:
+        assert self._model_index is not None
+        return self._drafters[self._model_index]
+
     def grow(self, call: DraftCall, streams: dict[DraftStream, int]) -> dict[int, Draft]:
         """`streams` has the greatest depth of each draft."""
         trees, self.ahead_hits = [], []
@@ -63,7 +68,7 @@ class Grower:
     def draft_ahead(self) -> bool:
         """One pass of the model, for a step that is still to come. False if there is nothing more to do."""
         lookaheads = self._lookaheads.values()
-        if not any(lookahead.extend(self._drafters[self._model_index or 0]) for lookahead in lookaheads):
+        if not any(lookahead.extend(self._model) for lookahead in lookaheads):
             return False
         self._last_modelled = time.monotonic()
         return True
@@ -77,7 +82,7 @@ class Grower:
             drafter.forget(stream)
 
     def _look_ahead(self, unread: dict[Tree, int]) -> None:
-        if self._drafters[self._model_index or 0].feature_need != "none":  # its next guesses need the next verdict
+        if not unread or self._model.feature_need != "none":  # a head's next guesses need the next verdict
             return
         for tree, num_unread in unread.items():
             # The next call waits for a pass that has begun, so none may have a long prompt to read.
@@ -89,7 +94,7 @@ class Grower:
         unread: dict[Tree, int] = {}
         if self._model_index is not None:
             for tree in trees:
-                if (count := self._drafters[self._model_index].num_unread(tree.stream)) is not None:
+                if (count := self._model.num_unread(tree.stream)) is not None:
                     unread[tree] = count
         ordered = sorted(unread, key=unread.__getitem__)
         before = itertools.accumulate((unread[tree] for tree in ordered), initial=0)
@@ -100,7 +105,7 @@ class Grower:
     ) -> float:
         """Chooses the likeliest guesses that are worth their rows. Returns the chance that a new one must beat."""
         prices, order = call.prices.rows, itertools.count()
-        floor = _MIN_CHANCE if call.prices.second else -1.0
+        floor = -1.0 if call.prices.is_free else _MIN_CHANCE
         candidates: list[tuple[float, int, Tree, Node]] = []
 
         def offer_children(tree: Tree, node: Node) -> None:
@@ -149,7 +154,7 @@ class Grower:
         """The places for one more pass of the model, if what it may find is worth its time, and the pass's rows."""
         if not unread:
             return [], 0
-        costs = self._drafters[self._model_index or 0].costs
+        costs = self._model.costs
         assert costs
         row_price = call.prices.second * (costs.seconds(16) - costs.seconds(1)) / 15
         is_probe = time.monotonic() - self._last_modelled > costs.seconds(min(unread.values())) / _PROBE_SHARE
@@ -162,7 +167,7 @@ class Grower:
             gain -= row_price * (len(nodes) + min(backlog, 2 + backlog / num_steps_left))
             if is_probe and not tree.root.modelled:
                 return [(tree, tree.root)], num_unread
-            if nodes and (gain > 0 or not call.prices.second):
+            if nodes and (gain > 0 or call.prices.is_free):
                 places += [(tree, node) for node in nodes]
                 num_rows, total_gain = num_rows + len(nodes) + backlog, total_gain + gain
         return (places, num_rows) if total_gain >= call.prices.second * costs.seconds(1) - row_price else ([], 0)
@@ -171,7 +176,7 @@ class Grower:
         """The nodes to model, ancestors included, and the tokens that their children may be expected to add."""
         open_nodes = [node for node in (tree.root, *tree.chosen) if not node.modelled and tree.can_extend(node)]
         unknown = [node for node in open_nodes if node.path not in tree.model_guesses]
-        if not call.prices.second:
+        if call.prices.is_free:
             return open_nodes if unknown else [], 0.0
         if len(tree.chosen) == call.max_size:
             bar = max(bar, tree.chosen[-1].chance)
@@ -195,7 +200,7 @@ class Grower:
     def _ask_model(self, places: list[tuple[Tree, Node]], num_rows: int) -> list[tuple[Tree, Node]]:
         """Returns the guesses that were drawn for the ratio rule."""
         assert self._model_index is not None
-        model, started = self._drafters[self._model_index], time.monotonic()
+        model, started = self._model, time.monotonic()
         answers = model.guess([(tree.stream, node.path) for tree, node in places])
         self._last_modelled = time.monotonic()
         if model.costs and num_rows <= 2 * len(places):

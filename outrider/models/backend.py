@@ -89,3 +89,13 @@ class ResidentBackend(Protocol):
 def device_of(backend: Backend) -> torch.device:
     """Where the backend's modules, cache and states want their inputs."""
     return backend.device if isinstance(backend, ResidentBackend) else torch.device("cpu")
+
+
+def logits_handover(backend: Backend) -> Callable[[Tensor], Logits]:
+    """Logits stay on a resident backend's device. From any other, they come as an array."""
+    return backend.keep_logits if isinstance(backend, ResidentBackend) else Tensor.numpy
+
+
+def batch_tensors(batch: FlatBatch, device: torch.device) -> list[Tensor]:
+    """Its tokens, positions and wanted rows."""
+    return [torch.from_numpy(array).to(device) for array in (batch.tokens, batch.positions, batch.wanted)]

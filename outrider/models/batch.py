@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from outrider.sched.messages import StateUse
+from outrider.sched.messages import MAX_UNSETTLED, StateUse
 
 
 @dataclass(slots=True)
@@ -27,6 +27,13 @@ class Span:
 
     def addresses(self, slots: Iterable[int], block_size: int) -> list[int]:
         return [self.blocks[slot // block_size] * block_size + slot % block_size for slot in slots]
+
+    def checked_state(self) -> StateUse:
+        """The kernels check no bounds. A log is either added to or started anew."""
+        use, first, end = self.state, self.first_slot, self.num_slots
+        assert use and 0 <= first - use.position <= MAX_UNSETTLED and 0 <= end - use.settled <= MAX_UNSETTLED
+        assert use.settled == use.position or use.settled >= first
+        return use
 
     def tree_positions(self) -> list[int]:
         """Of each slot of the tree, old or new."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from outrider.models.backend import AttentionSpec, Backend, ResidentBackend, device_of
+from outrider.models.backend import AttentionSpec, Backend, batch_tensors, device_of, logits_handover
 from outrider.models.base import CACHE_SHARE, MIN_BLOCKS, count_blocks
 from outrider.models.batch import FlatBatch, Span
 from outrider.models.checkpoint import ModelSpec
@@ -89,7 +89,7 @@ class BackendHeadRunner(HeadRunner):
         super().__init__(spec, head)
         self.block_size = backend.capabilities.block_size
         self._device = device_of(backend)
-        self._hand_over = backend.keep_logits if isinstance(backend, ResidentBackend) else Tensor.numpy
+        self._hand_over = logits_handover(backend)
         swap_modules(head, backend, head.context)
         head.float().to(self._device)
         if head.attention:
@@ -99,12 +99,9 @@ class BackendHeadRunner(HeadRunner):
     @torch.inference_mode()
     def run(self, spans: list[Span], inputs: Tensor, stage: int) -> tuple[Tensor, Logits]:
         batch = FlatBatch(spans)
-        tokens, positions, wanted = (
-            torch.from_numpy(array).to(self._device) for array in (batch.tokens, batch.positions, batch.wanted)
-        )
+        tokens, positions, wanted = batch_tensors(batch, self._device)
         if self.head.attention:
             self._cache.begin(batch)
-        states = self.head.advance(inputs.to(self._device).float(), tokens, positions, stage, self._cache.attend)[
-            wanted
-        ]
+        inputs = inputs.to(self._device).float()
+        states = self.head.advance(inputs, tokens, positions, stage, self._cache.attend)[wanted]
         return states, self._hand_over(self.head.logits(states, stage))

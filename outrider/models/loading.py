@@ -12,6 +12,7 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from outrider.errors import ConfigError
+from outrider.models import layer_types
 from outrider.models.checkpoint import Checkpoint, ModelSpec
 from outrider.sched.model_card import ModelCard
 
@@ -105,7 +106,7 @@ def _read_generation_config(spec: ModelSpec, config: Any) -> dict[str, Any]:
 
 def _trained_context(config: Any) -> int:
     config = config.get_text_config()
-    is_recurrent = set(getattr(config, "layer_types", None) or ()) == {"linear_attention"}
+    is_recurrent = layer_types.named_in(config) == {"linear_attention"}
     return getattr(config, "max_position_embeddings", None) or (
         _RECURRENT_CONTEXT if is_recurrent else _FALLBACK_CONTEXT
     )

@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 
 from outrider.errors import ConfigError
 from outrider.models import layer_types
-from outrider.models.backend import AttentionSpec, Backend, PagedCache, ResidentBackend, device_of
+from outrider.models.backend import AttentionSpec, Backend, PagedCache, batch_tensors, device_of, logits_handover
 from outrider.models.batch import FlatBatch
 from outrider.models.features import FINAL, Taps, watching
 from outrider.models.layout import DecoderLayout, find_layout, logit_scale
@@ -43,7 +43,7 @@ class StockModel:
         self._decoder = model.get_decoder()
         self._config = config = model.config.get_text_config()
         self._device = device_of(backend)
-        self._hand_over = backend.keep_logits if isinstance(backend, ResidentBackend) else Tensor.numpy
+        self._hand_over = logits_handover(backend)
         self._scans = Scans()
         swap_mixers(self._decoder, backend, self._scans)
         self.recurrences = self._scans.recurrences
@@ -71,9 +71,7 @@ class StockModel:
 
     @torch.inference_mode()
     def forward(self, batch: FlatBatch, cache: PagedCache, states: StateCache | None = None) -> Logits:
-        tokens, positions, wanted = (
-            torch.from_numpy(array).to(self._device) for array in (batch.tokens, batch.positions, batch.wanted)
-        )
+        tokens, positions, wanted = batch_tensors(batch, self._device)
         cache.begin(batch)
         if states:
             states.begin(batch)

@@ -22,8 +22,12 @@ class BlockPool:
         self._digest_of_block: dict[int, bytes] = {}
 
     @property
+    def num_used(self) -> int:
+        return len(self._num_holders)
+
+    @property
     def num_free(self) -> int:
-        return self.num_blocks - len(self._num_holders)
+        return self.num_blocks - self.num_used
 
     def room(self, blocks: list[int]) -> int:
         """The most slots that `blocks` can grow to."""

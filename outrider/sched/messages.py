@@ -238,6 +238,11 @@ class Prices(_Part):
     rows: list[float]  # of each further row, never falling; there is no room for more rows than these
     second: float
 
+    @property
+    def is_free(self) -> bool:
+        """Without an adaptive budget time costs nothing, and every draft grows to its bound."""
+        return not self.second
+
 
 class DraftCall(_Message):
     step: int

@@ -55,7 +55,7 @@ class Request:
 
     @property
     def max_draft_depth(self) -> int:
-        """None before the first token, so drafting never delays it, and none past the reply's end."""
+        """Zero before the first token, so that drafting never delays it. No guess goes past the reply's end."""
         is_decoding = self.num_output_tokens > 0 and self.num_uncomputed == 1
         has_slow_grammar = self.grammar_state and self.grammar_state.seconds_per_token > _MAX_DRAFTED_GRAMMAR_SECONDS
         return self.spec.max_tokens - self.num_output_tokens - 1 if is_decoding and not has_slow_grammar else 0

@@ -1,6 +1,7 @@
 """Asks for another scorer while requests queue, and drains one that is no longer needed."""
 
-from outrider.sched.lane import Context, Lane
+from outrider.sched.context import Context
+from outrider.sched.lane import Lane
 from outrider.sched.messages import FRONT, Crowded, Drained
 
 
@@ -42,7 +43,7 @@ class Scaling:
         if self._context.waiting or len(lanes) == 1:
             return False
         num_running = sum(len(lane.planner.running) for lane in lanes)
-        num_used_blocks = sum(lane.planner.pool.num_blocks - lane.planner.pool.num_free for lane in lanes)
+        num_used_blocks = sum(lane.planner.pool.num_used for lane in lanes)
         num_blocks = min(lane.planner.pool.num_blocks for lane in lanes)
         fullness = max(num_running / self._context.spec.max_num_seqs, num_used_blocks / num_blocks)
         return fullness <= (len(lanes) - 1) / 2

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from tokenizers import Tokenizer
 
 from outrider.errors import Failure
 from outrider.sched import messages as m
 from outrider.sched.admission import admit
 from outrider.sched.constraints import Constraints
+from outrider.sched.context import Context, ProposerLink, SchedulerSpec
 from outrider.sched.feed import Feed
-from outrider.sched.lane import Context, Lane, ProposerLink, SchedulerSpec
+from outrider.sched.lane import Lane
 from outrider.sched.model_card import ModelCard
 from outrider.sched.request import Request
 from outrider.sched.scaling import Scaling
@@ -60,8 +60,14 @@ class Scheduler:
         self._react(envelope.sender, envelope.message)
         if self._has_card:
             for request in self._constraints.settled():
-                self._report(request) if request.finish_reason else self._enqueue(request)
-            self._wait_for_workers() if self._missing_roles() else self._advance()
+                if request.finish_reason:
+                    self._report(request)
+                else:
+                    self._enqueue(request)
+            if self._missing_roles():
+                self._wait_for_workers()
+            else:
+                self._advance()
         self._flush()
 
     def close(self) -> None:
@@ -121,8 +127,10 @@ class Scheduler:
         for client, events in self._outbox.items():
             self._send(m.FRONT, m.ToClient(client, events))
         self._outbox.clear()
+        if not self._retired:
+            return
         workers: list[Lane | ProposerLink] = [*self._lanes.values(), *self._proposers.values()]
-        for worker in workers if self._retired else ():
+        for worker in workers:
             if forget := worker.forget(self._retired):
                 self._send(worker.address, forget)
         self._retired.clear()
@@ -221,7 +229,7 @@ class Scheduler:
         self._card, self._numeric_class, self._has_card = card, numeric_class, True
         for started in list(self._actors):
             self._on_started(started, self._actors[started])
-        self._vocabulary = Vocabulary.from_tokenizer(Tokenizer.from_str(card.tokenizer_json), card.vocab_size)
+        self._vocabulary = Vocabulary.from_card(card)
         self._constraints = Constraints(
             self._vocabulary, card.eos_token_ids, wake=lambda: self._send(m.SCHEDULER, m.Tick())
         )
@@ -270,7 +278,7 @@ class Scheduler:
             },
             "cache": {
                 "blocks": sum(pool.num_blocks for pool in pools),
-                "used_blocks": sum(pool.num_blocks - pool.num_free for pool in pools),
+                "used_blocks": sum(pool.num_used for pool in pools),
             },
             **self._context.stats.report(),
         }

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
+from outrider.sched.model_card import ModelCard
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -13,6 +15,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class Vocabulary:
     pieces: list[bytes]  # one for each logit; empty for a padding id
     special_ids: frozenset[int]  # control tokens, left out of text by default
+
+    @classmethod
+    def from_card(cls, card: ModelCard) -> "Vocabulary":
+        return cls.from_tokenizer(Tokenizer.from_str(card.tokenizer_json), card.vocab_size)
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Tokenizer, vocab_size: int) -> "Vocabulary":

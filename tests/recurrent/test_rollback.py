@@ -11,7 +11,7 @@ from outrider.drafters.base import Drafter, DraftStream, Guess
 from outrider.drafters.draft_model import DraftModel
 from outrider.models.batch import Span
 from outrider.models.checkpoint import Checkpoint, ModelSpec
-from outrider.sched.lane import SchedulerSpec
+from outrider.sched.context import SchedulerSpec
 from outrider.sched.messages import Join, Sampling, StateUse, Update
 from tests.support.engine import local, random_tokens
 from tests.support.replies import ask, bits

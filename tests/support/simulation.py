@@ -7,8 +7,8 @@ import zlib
 
 from outrider.actors.sampler import judge
 from outrider.sched import messages as m
+from outrider.sched.context import SchedulerSpec
 from outrider.sched.draft import ROOT, Draft
-from outrider.sched.lane import SchedulerSpec
 from outrider.sched.model_card import ModelCard
 from outrider.sched.scheduler import Scheduler
 

@@ -15,7 +15,7 @@ from outrider.drafters.methods import DrafterSpec
 from outrider.errors import ConfigError
 from outrider.models.checkpoint import Checkpoint, ModelSpec
 from outrider.sched import messages as m
-from outrider.sched.lane import SchedulerSpec
+from outrider.sched.context import SchedulerSpec
 
 _DRAFTER_CACHE_DIVISOR = 8  # its tokens are about this much smaller, so it keeps as many as the target
 

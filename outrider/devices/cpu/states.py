@@ -82,10 +82,7 @@ class CpuStates:
     def begin(self, batch: FlatBatch) -> None:
         rows, first_row, self._batch_arrays = [], 0, []
         for span in batch.spans:
-            use, first, end = span.state, span.first_slot, span.num_slots
-            # The kernels check no bounds. A log is either added to or started anew.
-            assert use and 0 <= first - use.position <= MAX_UNSETTLED and 0 <= end - use.settled <= MAX_UNSETTLED
-            assert use.settled == use.position or use.settled >= first
+            use, first, end = span.checked_state(), span.first_slot, span.num_slots
             saves = np.array([(position, self.slots[slot].ctypes.data) for position, slot in use.saves], np.int64)
             source = 0 if use.source is None else self.slots[use.source].ctypes.data
             slot, log = self.slots[use.slot].ctypes.data, self._logs[use.slot].ctypes.data

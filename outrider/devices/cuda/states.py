@@ -39,10 +39,7 @@ class CudaStates:
         saves_start = scan.HEADER.value + scan.REQUEST_FIELDS.value * len(batch.spans)
         first_row, side_by_side = 0, _MAX_SIDE_BY_SIDE
         for span in batch.spans:
-            use, first, end = span.state, span.first_slot, span.num_slots
-            # The kernels check no bounds. A log is either added to or started anew.
-            assert use and 0 <= first - use.position <= MAX_UNSETTLED and 0 <= end - use.settled <= MAX_UNSETTLED
-            assert use.settled == use.position or use.settled >= first
+            use, first, end = span.checked_state(), span.first_slot, span.num_slots
             own = [*use.saves, (use.settled, use.slot)]
             targets = {slot for _, slot in own}
             if use.source in written or targets & read or targets & written:

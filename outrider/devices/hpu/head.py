@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outrider.devices.buckets import Buckets, Piece, Shape, ladder, padded
+from outrider.devices.buckets import Buckets, Piece, Shape, ladder, next_rung, padded
 from outrider.devices.hpu.bridge import Bridge
 from outrider.devices.hpu.inputs import pass_inputs
 from outrider.devices.hpu.model import Paging, paged_attention
@@ -107,5 +107,5 @@ class HpuHeadRunner(HeadRunner):
         return self._logits[stage](self._bridge.upload(self._padded_rows(states))).cpu().numpy()[: len(states)]
 
     def _padded_rows(self, rows: Tensor) -> np.ndarray:
-        size = next(size for size in self._sizes if size >= len(rows))
+        size = next_rung(self._sizes, len(rows))
         return np.pad(rows.float().numpy(), ((0, size - len(rows)), (0, 0)))

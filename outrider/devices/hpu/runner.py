@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from outrider.devices.buckets import Buckets, Piece, Shape, ladder, padded
+from outrider.devices.buckets import Buckets, Piece, Shape, ladder, next_rung, padded
 from outrider.devices.compiled import CompiledRunner, find_misfit, refusal
 from outrider.devices.hpu.bridge import Bridge
 from outrider.devices.hpu.head import HpuHeadRunner
@@ -50,7 +50,7 @@ class HpuRunner(CompiledRunner):
         # Beyond its context, a request has slots for the guesses of a tree.
         max_slots = self.card.max_model_len + self.max_rows
         self._buckets = Buckets(options.shapes(spec.max_num_seqs, self.max_rows, max_slots))
-        self._head_sizes = ladder(1, self.max_rows, 2)
+        self._row_counts = ladder(1, self.max_rows, 2)
         self._spare_row = max(self.max_rows, *(shape.batch * shape.rows for shape in self._buckets.shapes))
         expected = {
             tuple(text): model(torch.tensor([text]), use_cache=False).logits[0].float().numpy()
@@ -71,7 +71,7 @@ class HpuRunner(CompiledRunner):
         free = bridge.free_bytes()
         self.num_blocks = self._size_cache(spec, block_bytes, group.size * group.least(free) if group else free)
         caches = decoder.allocate((self.num_blocks + 1) * options.block_size, self._spare_row + 1)
-        self._head = bridge.prepare(Output(linear, config.get_text_config(), decoder.hidden))
+        self._output = bridge.prepare(Output(linear, config.get_text_config(), decoder.hidden))
         self._decoder, self._mover = bridge.prepare(decoder, has_collectives=bool(group)), bridge.prepare(Mover(caches))
         self._reader = bridge.prepare(Reader(decoder.features)) if spec.taps else None
         self._warm_up()
@@ -84,7 +84,7 @@ class HpuRunner(CompiledRunner):
         for shape, pieces in self._buckets.passes(spans):
             self._decode(shape, pieces)
         if num_wanted := sum(len(span.wanted) for span in spans):
-            return self._logits(next(size for size in self._head_sizes if size >= num_wanted))[:num_wanted]
+            return self._logits(next_rung(self._row_counts, num_wanted))[:num_wanted]
         return np.empty((0, self.card.vocab_size), np.float32)
 
     @torch.no_grad()
@@ -100,7 +100,7 @@ class HpuRunner(CompiledRunner):
         parts = []
         for first in range(0, len(addresses), self.max_rows):
             part = addresses[first : first + self.max_rows]
-            size = next(size for size in self._head_sizes if size >= len(part))
+            size = next_rung(self._row_counts, len(part))
             parts.append(
                 self._reader(self._bridge.upload(padded([part], (1, size), 0, np.int32)[0])).cpu()[: len(part)]
             )
@@ -111,7 +111,7 @@ class HpuRunner(CompiledRunner):
         self._decoder(*map(self._bridge.upload, inputs))
 
     def _logits(self, num_rows: int) -> np.ndarray:
-        return self._head(self._bridge.upload(np.arange(num_rows, dtype=np.int32))).cpu().numpy()
+        return self._output(self._bridge.upload(np.arange(num_rows, dtype=np.int32))).cpu().numpy()
 
     def _warm_up(self) -> None:
         logger.info("warming up %d shapes", len(self._buckets.shapes))
@@ -119,7 +119,7 @@ class HpuRunner(CompiledRunner):
             for shape in reversed(self._buckets.shapes):  # the largest first, so that too little memory shows soon
                 self._decode(shape, [])
             self.move([(0, 0)])
-            for size in self._head_sizes:
+            for size in self._row_counts:
                 self._logits(size)
                 if self._reader:
                     self.read_features([0] * size)

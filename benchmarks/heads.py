@@ -7,9 +7,8 @@ import uuid
 from pathlib import Path
 
 from outrider import LLM, Chat, SamplingParams
-from outrider.cluster.bench.workload import read_jobs
 from outrider.cluster.check.scripted import cheap_rows
-from outrider.cluster.train.answers import choose_held_back
+from outrider.cluster.train.answers import choose_held_back, read_requests
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.loading import head_class
 from outrider.drafters.methods import LEARNED_METHODS
@@ -17,19 +16,21 @@ from outrider.models.checkpoint import Checkpoint
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
-parser.add_argument("requests", type=Path, help="the file that the heads were trained on")
+parser.add_argument("requests", type=Path, help="the chats that the heads were trained on")
 parser.add_argument("drafters", nargs="+")
 parser.add_argument("--limit", type=int, help="the most requests")
 args = parser.parse_args()
 
-jobs = read_jobs(args.requests, [], None, 0)
+jobs = read_requests([args.requests])
 jobs = [jobs[number] for number in sorted(choose_held_back(len(jobs)))][: args.limit]
 
 
 def ask(llm, job):
     """With no grammar, whose forced text would be drafted too."""
     chat = Chat(messages=job.body["messages"], cache_salt=uuid.uuid4().hex)
-    return llm.generate(chat, SamplingParams(temperature=0, max_tokens=job.body["max_tokens"]), use_tqdm=False)[0]
+    return llm.generate(
+        chat, SamplingParams(temperature=0, max_tokens=job.body.get("max_tokens", 256)), use_tqdm=False
+    )[0]
 
 
 def run(speculation):

@@ -29,7 +29,8 @@ class Proposer:
         self._grower = Grower(self._drafters)
         self._feature_reader = next((each for each in self._drafters if each.feature_need != "none"), None)
         self._streams: dict[int, DraftStream] = {}
-        self._features = FeatureInbox()
+        self._need: m.FeatureNeed = self._feature_reader.feature_need if self._feature_reader else "none"
+        self._features = FeatureInbox(self._need)
         self._calls: deque[tuple[m.DraftCall, float]] = deque()  # each with the time when it stops waiting
         self._background = ThreadPoolExecutor(1, "outrider-grammar-load")
         self._alarm: threading.Timer | None = None
@@ -41,9 +42,8 @@ class Proposer:
             case m.ProposerSetup(card, first_step):
                 if not self._is_paired:
                     self._pair_with(card)
-                self._features = FeatureInbox(first_step)
-                need = self._feature_reader.feature_need if self._feature_reader else "none"
-                self._send(m.SCHEDULER, m.ProposerReady([drafter.name for drafter in self._drafters], need))
+                self._features = FeatureInbox(self._need, first_step)
+                self._send(m.SCHEDULER, m.ProposerReady([drafter.name for drafter in self._drafters], self._need))
             case m.Reset():
                 self._calls.clear()
                 while self._streams:
@@ -56,7 +56,7 @@ class Proposer:
                     self._update(item.update)
                 self._calls.append((call, time.monotonic() + _PATIENCE))
             case m.Tick():  # one pass for each, so that a call never waits for more than one
-                self._is_ahead = self._grower.draft_ahead()
+                self._is_ahead = self._draft_ahead()
                 if self._is_ahead:
                     self._send(envelope.to, m.Tick())
             case m.Forget(updates):
@@ -99,27 +99,32 @@ class Proposer:
 
     def _draft(self, call: m.DraftCall) -> None:
         items = {stream: item for item in call.items if (stream := self._streams.get(item.update.key))}
+        fed = {stream: item.fed for stream, item in items.items() if item.fed}
+        for stream, sent in fed.items():
+            stream.features = self._features[stream.key]
+            stream.features.drop_from(sent.end)
         try:
-            lacking = self._check_features(items)
             drafts = self._grower.grow(call, {each: item.max_depth for each, item in items.items() if each.catch_up()})
+            reading = {stream.key: self._reading(stream, sent) for stream, sent in fed.items()}
         except Exception:
             logger.exception("drafting failed, so this step goes without")
-            drafts, lacking = {}, {}
-        self._send(m.SCHEDULER, m.Drafts(call.step, drafts, self._grower.ahead_hits, lacking))
+            drafts, reading = {}, {}
+        self._send(m.SCHEDULER, m.Drafts(call.step, drafts, self._grower.ahead_hits, reading))
 
-    def _check_features(self, items: dict[DraftStream, m.DraftItem]) -> dict[int, int]:
-        """Drops those of rejected guesses. Returns where to start again, for each request that lacks some."""
-        lacking = {}
-        for stream, item in items.items():
-            if self._feature_reader and item.fed:
-                rows = stream.features = self._features[stream.key]
-                rows.drop_from(item.fed.end)
-                first = self._feature_reader.first_unread(stream)
-                if not rows.start <= first <= rows.end:
-                    lacking[stream.key] = first
-                elif rows.end < item.fed.end:
-                    lacking[stream.key] = rows.end
-        return lacking
+    def _draft_ahead(self) -> bool:
+        try:
+            return self._grower.draft_ahead()
+        except Exception:
+            logger.exception("drafting ahead failed")
+            return False
+
+    def _reading(self, stream: DraftStream, fed: m.Fed) -> tuple[int, int | None]:
+        """Drops the features that were read. See `Drafts.reading`."""
+        assert self._feature_reader
+        rows, first = stream.features, self._feature_reader.first_unread(stream)
+        rows.drop_before(first)
+        first_lacking = rows.end if rows.start == first else first
+        return first, None if first_lacking == fed.end else first_lacking
 
     def _update(self, update: m.Update) -> None:
         if join := update.join:

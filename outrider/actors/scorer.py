@@ -1,5 +1,6 @@
 """The scorer role: it runs the target model. Logits never leave it."""
 
+import itertools
 import logging
 import time
 
@@ -44,7 +45,7 @@ class Scorer:
                 scores = self._score(call, spans)
                 self._send(m.SAMPLER, scores)
                 if call.proposer:
-                    self._send_features(call, spans, scores)
+                    self._send(call.proposer, self._features(call, spans, scores))
             case m.Forget(updates):
                 for update in updates:
                     self._streams.pop(update.key, None)
@@ -76,26 +77,25 @@ class Scorer:
             first += len(span.wanted)
         return m.Scores(call.step, items, m.Timing(passed - started, time.perf_counter() - passed))
 
-    def _send_features(self, call: m.ScoreCall, spans: list[Span], scores: m.Scores) -> None:
+    def _features(self, call: m.ScoreCall, spans: list[Span], scores: m.Scores) -> m.Features:
         """The scored rows of a draft are those of the one path that can be accepted, so none waits for a verdict."""
-        addresses: dict[tuple[int, int], list[int]] = {}
+        items, addresses = [], []
         for item, span, scored in zip(call.items, spans, scores.items, strict=True):
-            if (first := item.features_from) is not None and not scored.failure:
-                end = item.end_position
-                slots = [
-                    *range(first, min(end, first + m.MAX_FEATURE_ROWS)),
-                    *(end + row - 1 for row in scored.rows if row),
-                ]
-                addresses[scored.key, first] = span.addresses(
-                    slots[: m.MAX_FEATURE_ROWS], self._ready.capabilities.block_size
-                )
-        if addresses and call.proposer:
-            rows = self._runner.read_features([address for some in addresses.values() for address in some])
-            parts = rows.view(torch.uint8).split([len(some) for some in addresses.values()])
-            items = [
-                m.ItemFeatures(*start, part.numpy().tobytes()) for start, part in zip(addresses, parts, strict=True)
-            ]
-            self._send(call.proposer, m.Features(call.step, rows[0].nbytes, items))
+            if item.features and not scored.failure:
+                (first, limit), end = item.features, item.end_position
+                slots = [*range(first, min(end, limit)), *(end + row - 1 for row in scored.rows if row)]
+                items.append(m.ItemFeatures(scored.key, first, b""))
+                addresses.append(span.addresses(slots[: limit - first], self._ready.capabilities.block_size))
+        if not items:
+            return m.Features(call.step, 0, [])
+        try:
+            rows = self._runner.read_features(list(itertools.chain.from_iterable(addresses)))
+        except Exception:
+            logger.exception("features could not be read, so the next step goes without drafts")
+            return m.Features(call.step, 0, items)
+        for features, part in zip(items, rows.view(torch.uint8).split(list(map(len, addresses))), strict=True):
+            features.rows = part.numpy().tobytes()
+        return m.Features(call.step, rows[0].nbytes, items)
 
     def _span(self, item: m.ScoreItem) -> Span:
         key, first, end = item.update.key, item.first_position, item.end_position

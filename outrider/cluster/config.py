@@ -15,7 +15,7 @@ from pydantic import (
 )
 from ruamel.yaml import YAML, YAMLError
 
-from outrider.devices import FAMILIES
+from outrider.devices import FAMILIES, HOST
 from outrider.drafters.methods import LOOKUP_METHODS, MODEL_METHODS
 from outrider.errors import ConfigError, describe_invalid
 from outrider.sched.messages import MAX_UNSETTLED
@@ -45,6 +45,7 @@ class SpeculativeConfig(_Frozen):
     prompt_lookup_max: int = Field(default=16, ge=1, le=64)
     acceptance: Literal["match", "ratio"] = "match"
     adaptive: bool = True
+    draft_tensor_parallel_size: Literal[1] = 1  # vLLM's scripts often say so
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -52,6 +53,8 @@ class SpeculativeConfig(_Frozen):
             raise ValueError(f"the method {self.method} needs a model")
         if self.method in ("none", *LOOKUP_METHODS) and self.model:
             raise ValueError(f"the method {self.method} takes no model")
+        if self.revision and not self.model:
+            raise ValueError("revision is that of a model, and none is given")
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
         return self
@@ -109,7 +112,9 @@ class Config(_Frozen):
     """A hub name or a folder."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
-    speculative_config: Annotated[SpeculativeConfig, BeforeValidator(lambda value: value or {})] = SpeculativeConfig()
+    speculative_config: Annotated[SpeculativeConfig, BeforeValidator(lambda value: {} if value is None else value)] = (
+        SpeculativeConfig()
+    )
     """How to draft. By default, lookup alone."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """With float32, activations and the cache are never rounded to 16 bits."""
@@ -176,8 +181,10 @@ class Config(_Frozen):
             raise ValueError("the local placement uses no Ray, so it takes no name or address")
         if self.placement in ("fused", "local") and self.has_replicas:
             raise ValueError("replicas need the split placement")
-        if self.scheduler.device_options or self.sampler.device_options:
-            raise ValueError("only the scorer and the proposer take device_options")
+        if any(
+            role.device_options or role.device not in (None, "auto", HOST) for role in (self.scheduler, self.sampler)
+        ):
+            raise ValueError("only the scorer and the proposer take a device or device_options")
         return self
 
     @property

@@ -2,7 +2,7 @@
 
 from cachetools import FIFOCache
 
-from outrider.sched.messages import Features, Fed
+from outrider.sched.messages import FeatureNeed, Features, Fed
 
 _NUM_ENDED = 1 << 14  # far more than end while one pass is under way
 
@@ -19,8 +19,8 @@ class FeatureRows:
     def end(self) -> int:
         return self.start + len(self._data) // self._row_bytes
 
-    def add(self, step: int, first: int, data: bytes, row_bytes: int) -> None:
-        self.step, self._row_bytes = step, row_bytes
+    def add(self, first: int, data: bytes, row_bytes: int) -> None:
+        self._row_bytes = row_bytes
         if not self.start <= first <= self.end:
             self.start = first
         self.drop_from(first)
@@ -29,18 +29,20 @@ class FeatureRows:
     def drop_from(self, position: int) -> None:
         del self._data[max(0, position - self.start) * self._row_bytes :]
 
-    def take(self, first: int, end: int) -> bytearray:
-        """Keeps the last of them, since a step may be drafted again."""
-        rows = self._data[(first - self.start) * self._row_bytes : (end - self.start) * self._row_bytes]
-        del self._data[: (end - 1 - self.start) * self._row_bytes]
-        self.start = end - 1
-        return rows
+    def drop_before(self, position: int) -> None:
+        if position > self.start:
+            del self._data[: (position - self.start) * self._row_bytes]
+            self.start = position
+
+    def read(self, first: int, end: int) -> bytearray:
+        return self._data[(first - self.start) * self._row_bytes : (end - self.start) * self._row_bytes]
 
 
 class FeatureInbox:
     """Features come from scorers and all else from the scheduler, so either may be first."""
 
-    def __init__(self, first_step: int = 0) -> None:
+    def __init__(self, need: FeatureNeed, first_step: int = 0) -> None:
+        self._need = need
         self._first_step = first_step  # earlier ones were another scheduler's, whose keys meant other requests
         self._rows: dict[int, FeatureRows] = {}
         self._ended: FIFOCache[int, None] = FIFOCache(_NUM_ENDED)
@@ -52,11 +54,16 @@ class FeatureInbox:
         if message.step < self._first_step:
             return
         for item in message.items:
-            if item.key not in self._ended and message.step > self[item.key].step:
-                self[item.key].add(message.step, item.first_position, item.rows, message.row_bytes)
+            if item.key in self._ended or message.step < (rows := self[item.key]).step:
+                continue
+            rows.step = message.step
+            if item.rows:
+                rows.add(item.first_position, item.rows, message.row_bytes)
+            if self._need == "last":
+                rows.drop_before(item.first_position)
 
     def awaits(self, key: int, fed: Fed | None) -> bool:
-        return bool(fed and key not in self._ended and self[key].step < fed.step)
+        return bool(fed and fed.step and key not in self._ended and self[key].step < fed.step)
 
     def forget(self, key: int) -> None:
         self._rows.pop(key, None)

@@ -2,21 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from outrider.errors import ConfigError
 from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
-from outrider.models.loading import count_weight_bytes
+from outrider.models.memory import CACHE_SHARE, count_blocks
 from outrider.models.reduction import Logits
 from outrider.sched.messages import Capabilities, StateUse
 from outrider.sched.model_card import ModelCard
 
-MIN_BLOCKS = 2
-CACHE_SHARE = 0.5  # of the memory left after the weights
 _MAX_DISTANCE = 0.15  # from the stock forward: above the noise of int8 inputs, far below that of a missed operation
 
 
@@ -47,14 +43,6 @@ class Runner(ABC):
     def close(self) -> None:  # noqa: B027
         """Ends any processes that it started, and gives back any devices that it claimed."""
 
-    @staticmethod
-    def _check_weights_fit(spec: ModelSpec, config: Any, free_bytes: int) -> None:
-        name, needed = spec.checkpoint.source, count_weight_bytes(spec, config)
-        if needed > free_bytes:
-            raise ConfigError(
-                f"too little memory: {name} needs {gb(needed)} for its weights, and {gb(free_bytes)} is free"
-            )
-
     def _size_cache(self, spec: ModelSpec, block_bytes: int, free_bytes: int) -> int:
         sizes = self.capabilities.block_size, self.card.max_model_len, self.max_idle_blocks
         return count_blocks(spec, block_bytes, free_bytes, self._cache_share, *sizes)
@@ -81,27 +69,7 @@ class Runner(ABC):
         return f"its logits differ from {source} by {distance:.0%}" if distance > _MAX_DISTANCE else None
 
 
-def count_blocks(
-    spec: ModelSpec, block_bytes: int, free_bytes: int, share: float, block_size: int, context: int, max_idle: int
-) -> int:
-    budget = spec.kv_cache_memory_bytes or int(share * free_bytes)
-    if budget > free_bytes:
-        raise ConfigError(f"too little memory: kv_cache_memory_bytes is {gb(budget)}, and {gb(free_bytes)} is free")
-    per_request = max(MIN_BLOCKS, -(-context // block_size))
-    if budget < (per_request if spec.cache_must_hold_context else MIN_BLOCKS) * block_bytes:
-        raise ConfigError(
-            f"too little memory: one request of {context} tokens needs {gb(per_request * block_bytes)} of cache, "
-            f"and there is {gb(budget)}, enough for {budget // block_bytes * block_size} tokens. "
-            "Lower max_model_len or raise kv_cache_memory_bytes"
-        )
-    return min(budget // block_bytes, (per_request + 1) * spec.max_num_seqs + max_idle)
-
-
 def trial_span(tokens: list[int], first_slot: int, blocks: Sequence[int]) -> Span:
     """It wants all its logits, and keeps any recurrent state in the slot with its first block's number."""
     state = StateUse(blocks[0] if first_slot else None, first_slot, blocks[0], first_slot + len(tokens))
     return Span(tokens, first_slot, blocks, range(len(tokens)), state=state)
-
-
-def gb(num_bytes: int) -> str:
-    return f"{num_bytes / 1e9:.3g} GB"

@@ -44,8 +44,12 @@ class FeatureStore:
         self._taps = taps
         self._slots = taps.rows.new_empty((num_slots, taps.rows[0].numel()), dtype=STORED)
 
-    def keep_pass(self, addresses: Sequence[int]) -> None:
-        self._slots[self._index(addresses)] = self._taps.rows[: len(addresses)].flatten(1).to(STORED)
+    @contextlib.contextmanager
+    def keeping(self, addresses: Sequence[int]) -> Iterator[None]:
+        """Around a pass. The addresses go to the device first, since afterwards that would wait for the pass."""
+        index = self._index(addresses)
+        yield
+        self._slots[index] = self._taps.rows[: len(addresses)].flatten(1).to(STORED)
 
     def read(self, addresses: Sequence[int]) -> Tensor:
         return self._slots[self._index(addresses)].cpu()

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from outrider.models.backend import AttentionSpec, Backend, batch_tensors, device_of, logits_handover
-from outrider.models.base import CACHE_SHARE, MIN_BLOCKS, count_blocks
 from outrider.models.batch import FlatBatch, Span
 from outrider.models.checkpoint import ModelSpec
+from outrider.models.memory import CACHE_SHARE, MIN_BLOCKS, count_blocks
 from outrider.models.reduction import MISSING_LOGIT, DeviceLogits, Logits
 from outrider.models.swapping import swap_modules
 from outrider.sched.costs import measure_passes

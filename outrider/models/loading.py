@@ -140,11 +140,12 @@ def context_length(spec: ModelSpec, config: Any) -> int:
     return spec.max_model_len
 
 
-def count_weight_bytes(spec: ModelSpec, config: Any) -> int:
+def count_weight_bytes(spec: ModelSpec, config: Any, widens: bool = False) -> int:
     """What the weights will take, known before any is downloaded."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    width = 1 if spec.quantization else 4 if config.dtype == torch.float32 and spec.dtype in ("auto", "float32") else 2
+    stays_float32 = config.dtype == torch.float32 and spec.dtype in ("auto", "float32")
+    width = 1 if spec.quantization else 4 if stays_float32 or (widens and spec.dtype == "float32") else 2
     return width * sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False))
 
 

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from outrider.errors import ConfigError
 from outrider.models.backend import Backend, Forward, ResidentBackend, device_of
-from outrider.models.base import MIN_BLOCKS, Runner, gb, trial_span
+from outrider.models.base import Runner, trial_span
 from outrider.models.batch import FlatBatch, Span
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.collectives import ShardGroup
 from outrider.models.features import STORED, FeatureStore, Taps
 from outrider.models.loading import load_model, read_card
+from outrider.models.memory import MIN_BLOCKS, check_weights_fit, gb
 from outrider.models.recurrence import Recurrence, StateCache
 from outrider.models.reduction import DeviceLogits, Logits
 from outrider.models.sharding import shard_model
@@ -37,7 +38,7 @@ class ModelRunner(Runner):
         if isinstance(backend, ResidentBackend):
             self._cache_share, num_memories = backend.cache_share, spec.num_shards
         name = spec.checkpoint.source
-        self._check_weights_fit(spec, config, num_memories * backend.free_bytes())
+        check_weights_fit(spec, config, num_memories * backend.free_bytes())
         taps = (
             Taps(spec.taps, self.max_rows, config.get_text_config().hidden_size, device_of(backend))
             if spec.taps
@@ -72,12 +73,12 @@ class ModelRunner(Runner):
             raise ConfigError(f"Outrider cannot run {name} ({config.model_type}): {fault}")
 
     def forward(self, spans: list[Span]) -> Logits:
-        logits = self._forward(FlatBatch(spans))
-        if self._features:
-            size = self.capabilities.block_size
-            addresses = (span.addresses(range(span.first_slot, span.num_slots), size) for span in spans)
-            self._features.keep_pass(list(itertools.chain.from_iterable(addresses)))
-        return logits
+        if not self._features:
+            return self._forward(FlatBatch(spans))
+        size = self.capabilities.block_size
+        addresses = (span.addresses(range(span.first_slot, span.num_slots), size) for span in spans)
+        with self._features.keeping(list(itertools.chain.from_iterable(addresses))):
+            return self._forward(FlatBatch(spans))
 
     def read_features(self, addresses: Sequence[int]) -> Tensor:
         assert self._features

@@ -1,7 +1,21 @@
 """Features go straight from scorer to proposer. The scheduler only keeps count, and says which ones to send."""
 
-from outrider.sched.messages import MAX_FEATURE_ROWS, FeatureNeed, Fed
+from dataclasses import dataclass
+
+from outrider.sched.messages import MAX_UNSETTLED, Drafts, FeatureNeed, Fed
+from outrider.sched.planning import Grant
 from outrider.sched.request import Request
+
+# In rows. The scorer keeps all features, so whatever is held back now can be sent later.
+_MAX_CATCH_UP = 2048  # in one step, beyond the rows that it computes
+_MAX_UNREAD = 16384  # at the proposer; past it, only requests that are being read get more
+
+
+@dataclass(slots=True)
+class _Sent:
+    first_unread: int
+    end: int
+    step: int | None = None
 
 
 class Feed:
@@ -9,29 +23,45 @@ class Feed:
 
     def __init__(self, need: FeatureNeed) -> None:
         self._need = need
-        self._fed: dict[int, Fed] = {}
+        self._sent: dict[int, _Sent] = {}
 
     def __getitem__(self, request: Request) -> Fed | None:
-        return self._fed.get(request.key)
+        sent = self._sent.get(request.key)
+        return sent and Fed(sent.step, sent.end)
 
-    def first_wanted(self, request: Request, end_position: int) -> int | None:
-        """The position from which a step that computes up to `end_position` should send features, if it should."""
+    def plan(self, grants: list[Grant]) -> dict[int, tuple[int, int]]:
+        """By request, the first position to send and the one to stop before."""
         if self._need == "none":
-            return None
-        # A prefix that the scorer had, the proposer most likely has too. If not, it says so.
-        fed = self._fed.setdefault(request.key, Fed(step=0, end=request.num_cached_tokens or 0))
-        if self._need == "last":
-            return end_position - 1 if end_position == len(request.tokens) else None
-        return fed.end if fed.end < end_position else None
+            return {}
+        num_unread = sum(sent.end - sent.first_unread for sent in self._sent.values())
+        num_spare = min(_MAX_CATCH_UP + sum(grant.num_rows for grant in grants), _MAX_UNREAD - num_unread)
+        ranges = {}
+        for grant in grants:
+            request, end = grant.request, grant.end_position + len(grant.draft)
+            # A prefix that the scorer had, the proposer most likely has too. If not, it says so.
+            sent = self._sent.setdefault(request.key, _Sent(*[request.num_cached_tokens or 0] * 2))
+            if self._need == "last":
+                first = grant.end_position - 1 if grant.end_position == len(request.tokens) else end
+            else:
+                own_share = min(grant.num_rows, MAX_UNSETTLED) * (sent.end - sent.first_unread < MAX_UNSETTLED)
+                first, end = sent.end, min(end, sent.end + max(num_spare, own_share))
+            if first < min(end, grant.end_position):
+                ranges[request.key] = first, end
+                num_spare -= end - first
+        return ranges
 
-    def note(self, request: Request, step: int, first: int) -> None:
-        """The step's verdict is settled."""
-        self._fed[request.key] = Fed(step, min(first + MAX_FEATURE_ROWS, request.num_computed))
+    def note(self, request: Request, step: int, end: int) -> None:
+        """The verdict is settled for a step that was to send features up to `end`."""
+        sent = self._sent[request.key]
+        sent.step, sent.end = step, min(end, request.num_computed)
 
-    def rewind(self, first_lacking: dict[int, int]) -> None:
-        for key in first_lacking.keys() & self._fed.keys():
-            self._fed[key] = Fed(step=0, end=first_lacking[key])
+    def hear(self, drafts: Drafts) -> None:
+        for key, (first_unread, first_lacking) in drafts.reading.items():
+            if sent := self._sent.get(key):
+                sent.first_unread = first_unread
+                if first_lacking is not None:
+                    sent.step, sent.end = None, first_lacking
 
     def forget(self, request: Request) -> bool:
         """Whether the proposer may hold any of its features."""
-        return self._fed.pop(request.key, None) is not None
+        return self._sent.pop(request.key, None) is not None

@@ -39,7 +39,7 @@ class _Scoring:
     grants: dict[int, Grant]
     started: float
     proposer: ProposerLink | None
-    features_from: dict[int, int | None]
+    features: dict[int, tuple[int, int]]
     draft_seconds: float | None  # None if no draft was asked for
 
     def unfinished(self) -> list[Request]:
@@ -100,7 +100,7 @@ class Lane:
             for request in drafting.requests:
                 request.in_flight = False
             requests = [request for request in drafting.requests if not request.finish_reason]
-            drafting.proposer.feed.rewind(message.first_lacking)
+            drafting.proposer.feed.hear(message)
             self._score(requests, drafting.proposer, message.drafts, seconds)
 
     def on_verdicts(self, message: Verdicts) -> Iterator[tuple[Request, Progress]]:
@@ -126,8 +126,8 @@ class Lane:
             self.planner.settle(grant, delivered)
             if not verdict.failure:
                 self.planner.publish(request)
-                if step.proposer and (first := step.features_from[request.key]) is not None:
-                    step.proposer.feed.note(request, message.step, first)
+                if step.proposer and request.key in step.features:
+                    step.proposer.feed.note(request, message.step, step.features[request.key][1])
             if verdict.failure and not request.finish_reason:
                 request.fail(verdict.failure)
             stats.totals["generation_tokens"] += len(progress.tokens)
@@ -181,16 +181,15 @@ class Lane:
         if not grants:
             return False
         step = next(self._context.step_ids)
-        items = [self._item(grant, proposer) for grant in grants]
-        features_from = {item.update.key: item.features_from for item in items}
-        is_fed = any(first is not None for first in features_from.values())
-        call = ScoreCall(step, self.planner.take_moves(), items, proposer.address if proposer and is_fed else None)
+        features = proposer.feed.plan(grants) if proposer else {}
+        items = [self._item(grant, features.get(grant.request.key)) for grant in grants]
+        call = ScoreCall(step, self.planner.take_moves(), items, proposer.address if proposer and features else None)
         by_key = {grant.request.key: grant for grant in grants}
-        self._scoring[step] = _Scoring(by_key, self._context.clock(), proposer, features_from, draft_seconds)
+        self._scoring[step] = _Scoring(by_key, self._context.clock(), proposer, features, draft_seconds)
         self._context.send(self.address, call)
         return True
 
-    def _item(self, grant: Grant, proposer: ProposerLink | None) -> ScoreItem:
+    def _item(self, grant: Grant, features: tuple[int, int] | None) -> ScoreItem:
         request, masks = grant.request, None
         if request.grammar_state and grant.end_position == len(request.tokens):
             started = self._context.clock()
@@ -205,7 +204,7 @@ class Lane:
             masks,
             request.prompt_logprobs_from,
             self.planner.prefixes.use_state(request.lease, grant.end_position),
-            proposer.feed.first_wanted(request, grant.end_position) if proposer else None,
+            features,
         )
 
     def _learn(self, step: _Scoring, message: Verdicts) -> None:

@@ -220,9 +220,9 @@ class Forget(_Message):
 
 
 class Fed(_Part):
-    """A request's features were last sent by this step, and are good up to this position."""
+    """How far a request's features have been sent, less those of rejected guesses."""
 
-    step: int
+    step: int | None  # that sent the last of them, if they may still be on their way
     end: int
 
 
@@ -257,7 +257,8 @@ class Drafts(_Message):
     step: int
     drafts: dict[int, Draft]
     ahead_hits: list[bool] = []  # whether drafting ahead had foreseen each last verdict
-    first_lacking: dict[int, int] = {}  # for a request whose features must be sent again, the position to start at
+    # For a drafter that reads features: each request's first unread position, and any from which to send them again.
+    reading: dict[int, tuple[int, int | None]] = {}
 
 
 MAX_UNSETTLED = 64  # rows of one request: the largest draft and the token before it
@@ -289,7 +290,7 @@ class ScoreItem(_Part):
     masks: bytes | None = None  # int32 words [1 + guesses, vocabulary / 32], a set bit for a legal token
     prompt_logprobs_from: int | None = None  # the first prompt position that still lacks them
     state: StateUse | None = None
-    features_from: int | None = None  # the first position whose features the proposer wants
+    features: tuple[int, int] | None = None  # the first position for the proposer, and the one to stop before
 
 
 class ScoreCall(_Message):
@@ -297,9 +298,6 @@ class ScoreCall(_Message):
     moves: list[tuple[int, int]]  # cache slots to copy first, which compact the last accepted paths
     items: list[ScoreItem]
     proposer: str | None = None  # who gets the features
-
-
-MAX_FEATURE_ROWS = 2048  # of one request in one step
 
 
 class ItemFeatures(_Part):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -23,10 +23,11 @@ class Answered(NamedTuple):
 
 
 def is_recorded(path: Path, taps: Sequence[int]) -> bool:
-    if not path.exists():
+    try:
+        with safe_open(path, "pt") as file:
+            return set(map(str, taps)) <= set(file.keys())
+    except (FileNotFoundError, SafetensorError):  # a power cut can leave one short
         return False
-    with safe_open(path, "pt") as file:
-        return set(map(str, taps)) <= set(file.keys())
 
 
 def record(runner: Runner, taps: Sequence[int], request: Answered, path: Path) -> None:

@@ -75,7 +75,8 @@ class Trainer:
         (folder / "model.partial").replace(folder / "model.safetensors")
         origin = {TARGET_NAME: self._target.name, TARGET_MARK: self._target.mark()}
         config = self.head.config | {"dtype": str(dtype).removeprefix("torch.")} | origin
-        (folder / "config.json").write_text(json.dumps(config, indent=1))
+        (folder / "config.partial").write_text(json.dumps(config, indent=1))
+        (folder / "config.partial").replace(folder / "config.json")
 
     def _schedule(self, num_epochs: int) -> Iterator[list[Window]]:
         for epoch in range(num_epochs):

@@ -14,7 +14,10 @@ def test_heads_follow_their_equations(tiny_model, tmp_path, monkeypatch, method)
     head = publish(tmp_path, model, method)
     drafting = {"model": head.folder, "method": method, "adaptive": False, "num_speculative_tokens": 2}
     devices = {"device": "cuda", "scorer": {"device": "cuda" if method in ("medusa", "eagle3") else "cpu"}}
+    prompt, params = ids([5, 9, 11]), favouring(max_tokens=4)
     with observed() as seen, local(model, speculative_config=drafting, max_model_len=32, **devices) as llm:
-        replies(llm, ids([5, 9, 11]), favouring(max_tokens=4, logprobs=None))
+        drafted = replies(llm, prompt, params)
+    with local(model, max_model_len=32, **devices) as llm:
+        assert drafted == replies(llm, prompt, params)
     assert any(path for _, path, _ in seen)
     assert_follows_equations(seen, head)

@@ -8,6 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.engine import cheap_rows, local
+from tests.support.head_layouts import publish
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 _SHOW_EVERY_HELP = """
@@ -24,6 +27,17 @@ def test_the_demo_gives_one_reply_both_ways(tiny_outrider, capsys):
     plain, speculated = runpy.run_path(f"{EXAMPLES}/demo.py")["replies"].values()
     assert (plain.metrics.num_draft_tokens, plain.outputs) == (0, speculated.outputs)
     assert capsys.readouterr().out.endswith("The replies are identical.\n")
+
+
+def test_the_comparison_counts_every_token_for_four_drafters(tiny_model, tmp_path, monkeypatch, capsys):
+    heads = [publish(tmp_path / method, tiny_model(), method).folder for method in ("mlp_speculator", "eagle")]
+    monkeypatch.setattr(sys, "argv", ["compare_drafters.py", tiny_model(), tiny_model(noise=0.02), *heads])
+    monkeypatch.setattr("outrider.LLM", local)
+    with cheap_rows():
+        runpy.run_path(f"{EXAMPLES}/compare_drafters.py")["llm"].close()
+    counts = [json.loads(line.partition("from")[2]) for line in capsys.readouterr().out.splitlines()]
+    assert [(len(each), sum(each)) for each in counts] == [(6, 8 * 64), *[(3, 8 * 64)] * 3]
+    assert counts[1][2] > 0
 
 
 def test_both_clients_call_tools_and_send_back_the_whole_conversation(llm, origin, monkeypatch, capsys):

@@ -6,6 +6,8 @@ import pytest
 
 from outrider import SamplingParams, StructuredOutputsParams
 from outrider.actors.host import Host
+from outrider.drafters.features import FeatureRows
+from outrider.models.features import FeatureStore
 from outrider.sched import messages as m
 from tests.support.engine import greedy, ids, is_idle, local, random_prompt, replies
 from tests.support.head_layouts import LAYOUTS, publish
@@ -72,14 +74,35 @@ def test_prompts_that_differ_only_in_their_first_token_share_nothing(model, tmp_
     draft_and_check(model, head, "eagle", [ids([2, *rest]), ids([3, *rest])], favouring(max_tokens=4), max_num_seqs=1)
 
 
-def test_a_long_prompt_comes_in_parts(model, tmp_path):
+def test_long_prompts_come_in_parts_and_little_waits_unread(model, tmp_path):
+    add, held = FeatureRows.add, {}
+
+    def measuring(rows, *arguments):
+        add(rows, *arguments)
+        held[rows] = rows.end - rows.start
+        assert sum(each.end - each.start for each in held) <= 40 + 3 * 4
+
     with (
-        mock.patch("outrider.sched.messages.MAX_FEATURE_ROWS", 16),
-        mock.patch("outrider.sched.feed.MAX_FEATURE_ROWS", 16),
+        mock.patch.multiple("outrider.sched.feed", _MAX_UNREAD=40, MAX_UNSETTLED=2),
         mock.patch("outrider.drafters.learned.drafter.MAX_READ_PER_STEP", 20),
+        mock.patch.object(FeatureRows, "add", measuring),
     ):
-        seen, _ = draft_and_check(model, publish(tmp_path, model, "eagle"), "eagle", PROMPTS[:1], favouring(), CHAINS)
-    assert len(seen[0][0]) > 38
+        prompts = [random_prompt(60, seed) for seed in range(3)]
+        seen, _ = draft_and_check(model, publish(tmp_path, model, "eagle"), "eagle", prompts, favouring(), CHAINS)
+    assert len(seen[0][0]) > 61 and len({tokens[0] for tokens, _, _ in seen}) == 3
+
+
+def test_features_that_cannot_be_read_cost_only_speed(model, tmp_path):
+    read, faults = FeatureStore.read, [RuntimeError("out of memory")] * 2
+
+    def failing_twice(store, addresses):
+        if faults:
+            raise faults.pop()
+        return read(store, addresses)
+
+    with mock.patch.object(FeatureStore, "read", failing_twice):
+        draft_and_check(model, publish(tmp_path, model, "eagle"), "eagle", PROMPTS[:1], favouring(max_tokens=8), CHAINS)
+    assert not faults
 
 
 def test_the_ratio_rule_never_reads_the_features_of_a_rejected_guess(model, tmp_path):

@@ -39,8 +39,8 @@ def test_a_head_for_a_deeper_target(tiny_model, tmp_path):
 
 def test_hub_names_are_compared_loosely(tiny_model):
     target = Target(ModelSpec(Checkpoint.resolve(tiny_model())))
-    target.name, target.is_on_hub = "mirror/Meta-Llama-3.1-8B-Instruct-FP8", True
-    target.expect_maker("meta-llama/Llama-3.1-8B-Instruct", None)
+    target.name, target.is_on_hub = "mirror/Llama-3.1-8B-Instruct-bf16", True
+    target.expect_maker("meta-llama/Meta-Llama-3-8B-Instruct", None)
     target.expect_maker("../models/anything", None)
     with pytest.raises(ConfigError, match="trained for lmsys/vicuna-7b"):
         target.expect_maker("lmsys/vicuna-7b", None)

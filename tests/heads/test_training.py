@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from outrider import ConfigError
 from outrider.actors.loading import load_runner
 from outrider.cluster.cli import app
+from outrider.cluster.train.answers import read_requests
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.loading import read_head
 from outrider.drafters.learned.target import Target
@@ -126,9 +127,21 @@ def test_an_interrupted_run_resumes_to_the_same_weights(model, data, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "reason"),
-    [('{"prompt": "a"}\n{"prompt', "line 2"), ('{"prompt": "a", "max_tokens": 5}', "too little"), ("", "no requests")],
+    [
+        ('{"prompt": "a"}\n{"prompt', "line 2"),
+        ('{"prompt": "a", "max_tokens": 5}', "too little"),
+        ("", "no requests"),
+        ('{"prompt": "a"}\n{"prompt": "b", "colour": 1}\n{"prompt": "c", "colour": 1}', "failed. The first: .*colour"),
+    ],
 )
 def test_bad_data(model, tmp_path, text, reason):
     (tmp_path / "data.jsonl").write_text(text)
     with pytest.raises(ConfigError, match=reason):
         train(model, tmp_path / "data.jsonl", tmp_path / "out")
+
+
+def test_a_logged_chat_is_answered_anew_and_once(tmp_path):
+    asked = [{"role": "user", "content": "Why?"}]
+    logged = [*asked, {"role": "assistant", "content": "Because."}]
+    (tmp_path / "log.jsonl").write_text("\n".join(json.dumps({"messages": each}) for each in (logged, asked)))
+    assert [request.body["messages"] for request in read_requests([tmp_path / "log.jsonl"])] == [asked]

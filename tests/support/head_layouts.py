@@ -111,7 +111,7 @@ def mlp_speculator(target, layout):
     return config, tensors, "model.safetensors", logits
 
 
-def _decoder(width, input_width, has_bias=False):
+def _decoder(width, input_width, has_bias=False, has_head_norms=False):
     size = width // _NUM_HEADS
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}
     config |= {"hidden_size": width, "vocab_size": VOCAB_SIZE, "rms_norm_eps": _EPSILON, "rope_theta": _THETA}
@@ -123,11 +123,13 @@ def _decoder(width, input_width, has_bias=False):
             w[f"self_attn.{name}_proj.bias"] = torch.randn(count * size)
     w |= {f"mlp.{name}_proj.weight": matrix(_INNER, width) for name in ("gate", "up")}
     w["mlp.down_proj.weight"] = matrix(width, _INNER)
+    w |= {f"self_attn.{name}_norm.weight": gain(size) for name in "qk" * has_head_norms}
 
     def last_row(residual, inputs):
         def project(name):
             flat = inputs @ w[f"self_attn.{name}_proj.weight"].T + w.get(f"self_attn.{name}_proj.bias", 0)
-            return flat.view(len(inputs), -1, size)
+            heads, norm = flat.view(len(inputs), -1, size), w.get(f"self_attn.{name}_norm.weight")
+            return heads if norm is None else rms(heads, norm)
 
         def turn(x):
             angles = torch.arange(len(x))[:, None, None] * _THETA ** (-torch.arange(0, size, 2) / size)
@@ -172,7 +174,7 @@ def eagle3(target, layout):
     count, is_speculators = target.num_layers, layout.startswith("speculators")
     width = 48 if is_speculators else target.width
     layers = {"original": (2, count // 2, count - 3), "specforge-final": (-1,)}.get(layout, (1, count - 1, 1))
-    config, w, last_row = _decoder(width, 2 * width)
+    config, w, last_row = _decoder(width, 2 * width, has_head_norms=layout == "speculators")
     w |= {"hidden_norm.weight": gain(width), "input_layernorm.weight": gain(width)}
     fc, norm, output = matrix(width, 3 * target.width), gain(width), matrix(len(COMMON_TOKENS), width)
     tensors = {("layers.0." if is_speculators else "midlayer.") + name: each for name, each in w.items()}

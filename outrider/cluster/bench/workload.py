@@ -36,5 +36,5 @@ def read_jobs(file: Path, tasks: list[str], per_task: int | None, skip: int) -> 
         raise ConfigError(f"{file} has no task {min(unknown)!r}, only {', '.join(by_task)}")
     chosen = [by_task[task][skip:][:per_task] for task in tasks or by_task]
     if not any(chosen):
-        raise ConfigError(f"{file} has no requests to time")
+        raise ConfigError(f"{file} has no requests")
     return [jobs[turn] for turn in range(max(map(len, chosen))) for jobs in chosen if turn < len(jobs)]

@@ -22,6 +22,17 @@ _HELD_BACK_SHARE, _MAX_HELD_BACK = 0.1, 100
 _OVERRIDDEN = ("model", "n", "seed", "logprobs", "top_logprobs", "prompt_logprobs", "stream_options")
 
 
+def read_requests(files: Sequence[Path]) -> list[workload.Job]:
+    """Without repeats, which could be both learned and held back. A logged chat loses its last reply."""
+    requests = {}
+    for request in (request for file in files for request in workload.read_jobs(file, [], None, 0)):
+        match request.body:
+            case {"messages": [*earlier, {"role": "assistant"}]} if not request.body.get("continue_final_message"):
+                request.body["messages"] = earlier
+        requests[json.dumps(request.body, sort_keys=True)] = request
+    return list(requests.values())
+
+
 def choose_held_back(num_requests: int) -> set[int]:
     count = min(max(1, round(_HELD_BACK_SHARE * num_requests)), _MAX_HELD_BACK)
     return set(random.Random(0).sample(range(num_requests), count))
@@ -54,15 +65,18 @@ def answer(config: Config, lines: Path, rows: Path) -> None:
 def read_answers(rows: Path) -> dict[int, Answered]:
     """By request, without repeats and without the requests that failed."""
     answered: dict[int, Answered] = {}
-    error = None
+    errors = []
     for row in sorted(map(json.loads, rows.read_bytes().splitlines()), key=lambda row: row["custom_id"]):
-        error = error or row["error"]
+        errors += filter(None, [row["error"]])
         reply = {} if row["error"] else row["response"]["body"]
         for choice in reply.get("choices", ()):
             prompt = choice.get("prompt_token_ids") or reply["prompt_token_ids"]
             request = answered.setdefault(int(row["custom_id"].partition("-")[0]), Answered(prompt, []))
             if prompt == request.prompt and choice["token_ids"] not in request.answers:
                 request.answers.append(choice["token_ids"])
-    if error and not answered:
-        raise ConfigError(f"no request could be answered. The first error: {error['message']}")
+    if errors:
+        problem = f"{len(errors)} of the lines in {rows} failed. The first: {errors[0]['message']}"
+        if len(errors) > len(answered):
+            raise ConfigError(problem)
+        print(f"Leaving some out, since {problem}")
     return answered

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import shutil
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +12,6 @@ import torch
 from tqdm.auto import tqdm
 
 from outrider.actors.loading import load_runner
-from outrider.cluster.bench.workload import read_jobs
 from outrider.cluster.config import Config
 from outrider.cluster.service.plan import make_plan
 from outrider.cluster.train import answers
@@ -20,7 +20,8 @@ from outrider.drafters.learned.loading import head_class
 from outrider.drafters.learned.target import Target
 from outrider.errors import ConfigError
 from outrider.models.checkpoint import ModelSpec
-from outrider.models.features import FINAL
+from outrider.models.features import FINAL, STORED
+from outrider.models.memory import gb
 from outrider.training.corpus import Corpus, common_tokens, file_of
 from outrider.training.recording import Answered, is_recorded, record
 from outrider.training.trainer import Trainer, describe
@@ -32,7 +33,7 @@ def train(
     """Returns the acceptance at each depth on the held-back requests."""
     if (out / "config.json").exists():
         raise ConfigError(f"{out} already holds a model. It was left as it is: choose another folder, or remove it")
-    requests = [request for file in data for request in read_jobs(file, [], None, 0)]
+    requests = answers.read_requests(data)
     held_back = answers.choose_held_back(len(requests))
     lines = answers.batch_lines(requests, held_back, answers_each)
     spec = make_plan(config).target
@@ -64,7 +65,7 @@ def train(
     corpus, held_corpus = (Corpus(part, work, taps, kind.trained_depth) for part in (learned, unseen))
     if not corpus.windows or not held_corpus.windows:
         raise ConfigError("there is too little to learn from and to hold back: give more requests, with longer answers")
-    _record_all(msgspec.structs.replace(spec, taps=tuple({*taps, FINAL})), answered, work)
+    _record_all(msgspec.structs.replace(spec, taps=tuple({*taps, FINAL})), target.hidden_size, answered, work)
     family = FAMILIES[spec.device]
     device = torch.device("cpu" if family.is_emulated else family.training_device)
     trainer = Trainer(kind, target, corpus, common_tokens(list(learned.values()), target.vocab_size), device)
@@ -76,8 +77,12 @@ def train(
     return acceptance
 
 
-def _record_all(spec: ModelSpec, answered: dict[int, Answered], folder: Path) -> None:
+def _record_all(spec: ModelSpec, hidden_size: int, answered: dict[int, Answered], folder: Path) -> None:
     if missing := [number for number in answered if not is_recorded(file_of(folder, number), spec.taps)]:
+        num_tokens = sum(len(answered[each].prompt) + sum(map(len, answered[each].answers)) for each in missing)
+        needed, free = num_tokens * len(spec.taps) * hidden_size * STORED.itemsize, shutil.disk_usage(folder).free
+        if needed > free:
+            raise ConfigError(f"the hidden states need {gb(needed)} in {folder}, which has {gb(free)} free")
         with closing(load_runner(msgspec.structs.replace(spec, max_num_seqs=1, prefix_cache_bytes=0))) as runner:
             for number in tqdm(missing, "Reading", len(answered), initial=len(answered) - len(missing), mininterval=1):
                 record(runner, spec.taps, answered[number], file_of(folder, number))

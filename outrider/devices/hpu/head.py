@@ -11,6 +11,7 @@ from outrider.devices.hpu.model import Paging, paged_attention
 from outrider.devices.hpu.options import HpuOptions
 from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
+from outrider.models.features import STORED
 from outrider.models.head import Head, HeadRunner
 
 
@@ -52,7 +53,8 @@ class HpuHeadRunner(HeadRunner):
         self.block_size = options.block_size
         self._sizes = ladder(1, self.max_rows, 4)
         self._buckets = Buckets(options.shapes(spec.max_num_seqs, self.max_rows, self.max_slots))
-        bridge.place(head.to(next(head.parameters()).dtype))
+        is_float32 = next(head.parameters()).dtype == torch.float32
+        bridge.place(head.to(torch.float32 if is_float32 else STORED))
         caches, stages = self._allocate(spec), range(head.num_stages)
         self._advances = [bridge.prepare(_Advance(head, stage, caches)) for stage in stages]
         self._logits = [bridge.prepare(_Logits(head, stage)) for stage in stages]

@@ -22,6 +22,7 @@ from outrider.models.checkpoint import ModelSpec
 from outrider.models.collectives import LIBRARIES, ShardGroup
 from outrider.models.head import Head
 from outrider.models.loading import load_model, read_card
+from outrider.models.memory import check_weights_fit
 from outrider.models.sharding import shard_model
 from outrider.sched.messages import Capabilities
 
@@ -38,7 +39,7 @@ class HpuRunner(CompiledRunner):
         """With a group this is one shard, and the others must make the same calls."""
         options, self._bridge = HpuOptions.of(spec), bridge
         self.card, self.max_rows = read_card(spec, config), spec.max_num_batched_tokens
-        self._check_weights_fit(spec, config, spec.num_shards * bridge.free_bytes())
+        check_weights_fit(spec, config, spec.num_shards * bridge.free_bytes(), widens=True)
         model = load_model(spec, config)
         if spec.dtype == "float32":
             model.float()

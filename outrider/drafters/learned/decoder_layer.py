@@ -13,37 +13,51 @@ from outrider.models.backend import AttentionSpec
 from outrider.models.head import Attend
 
 MAX_DEPTH = 8  # each depth takes a pass of its own, and heads are trained on far fewer
-_SHAPE_KEYS = (
-    *("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps"),
-    *("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters"),
-)
+_ROTARY_KEYS = ("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters")
 
 
-def read_shape(config: Config) -> LlamaConfig:
-    return LlamaConfig(**{key: config[key] for key in _SHAPE_KEYS if config.get(key) is not None})
+class Shape:
+    def __init__(self, config: Config) -> None:
+        self.hidden_size: int = config["hidden_size"]
+        self.rms_norm_eps: float = config.get("rms_norm_eps", 1e-6)
+        self.activation: str = config.get("hidden_act", "silu")
+        num_heads = config["num_attention_heads"]
+        size = config.get("head_dim") or self.hidden_size // num_heads
+        self.attention = AttentionSpec(
+            num_heads, config.get("num_key_value_heads") or num_heads, size, size**-0.5, None, None
+        )
+        self._rotary = {key: config[key] for key in _ROTARY_KEYS if config.get(key) is not None}
+        if "mrope_section" in self._rotary.get("rope_scaling", ()):  # for text, its three axes are one
+            del self._rotary["rope_scaling"]
+
+    def rotations(self, context: int) -> tuple[Tensor, Tensor]:
+        config = LlamaConfig(hidden_size=self.attention.head_size, num_attention_heads=1, **self._rotary)
+        cosines, sines = LlamaRotaryEmbedding(config)(torch.empty(0), torch.arange(context)[None])
+        return cosines[0], sines[0]
 
 
 class DecoderLayer(nn.Module):
     cosines: Tensor
     sines: Tensor
 
-    def __init__(self, shape: LlamaConfig, weights: Weights, index: int, input_width: int, context: int) -> None:
+    def __init__(self, shape: Shape, weights: Weights, index: int, input_width: int, context: int) -> None:
         super().__init__()
-        width, size, name = shape.hidden_size, shape.head_dim, f"layers.{index}"
+        width, size, name = shape.hidden_size, shape.attention.head_size, f"layers.{index}"
         self.index = index
-        self.spec = AttentionSpec(shape.num_attention_heads, shape.num_key_value_heads, size, size**-0.5, None, None)
+        self.spec = shape.attention
         self.query = weights.linear(f"{name}.self_attn.q_proj", self.spec.num_heads * size, input_width)
         self.key = weights.linear(f"{name}.self_attn.k_proj", self.spec.num_kv_heads * size, input_width)
         self.value = weights.linear(f"{name}.self_attn.v_proj", self.spec.num_kv_heads * size, input_width)
+        self.query_norm = weights.norm_if_any(f"{name}.self_attn.q_norm", size, shape.rms_norm_eps)
+        self.key_norm = weights.norm_if_any(f"{name}.self_attn.k_norm", size, shape.rms_norm_eps)
         self.out = weights.linear(f"{name}.self_attn.o_proj", width, self.spec.num_heads * size)
         self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", width, shape.rms_norm_eps)
         self.gate = weights.linear(f"{name}.mlp.gate_proj", None, width)
         self.up = weights.linear(f"{name}.mlp.up_proj", self.gate.out_features, width)
         self.down = weights.linear(f"{name}.mlp.down_proj", width, self.gate.out_features)
-        self.activation = ACT2FN[shape.hidden_act]
-        tables = LlamaRotaryEmbedding(shape)(torch.empty(0), torch.arange(context)[None])
-        for table_name, table in zip(("cosines", "sines"), tables, strict=True):
-            self.register_buffer(table_name, table[0], persistent=False)
+        self.activation = ACT2FN[shape.activation]
+        for table_name, table in zip(("cosines", "sines"), shape.rotations(context), strict=True):
+            self.register_buffer(table_name, table, persistent=False)
 
     def forward(self, residual: Tensor, inputs: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """`inputs` is what attention reads, already normed."""
@@ -51,7 +65,8 @@ class DecoderLayer(nn.Module):
         queries, keys, values = (
             part(inputs).unflatten(1, (-1, self.spec.head_size)) for part in (self.query, self.key, self.value)
         )
-        queries, keys = (heads * cosines + rotate_half(heads) * sines for heads in (queries, keys))
+        normed_heads = self.query_norm(queries), self.key_norm(keys)
+        queries, keys = (heads * cosines + rotate_half(heads) * sines for heads in normed_heads)
         residual = residual + self.out(attend(self.index, queries, keys, values).flatten(1))
         normed = self.mlp_norm(residual)
         return residual + self.down(self.activation(self.gate(normed)) * self.up(normed))

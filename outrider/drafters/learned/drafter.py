@@ -44,8 +44,8 @@ class HeadDrafter(Drafter):
         return len(stream.tokens) - 2
 
     def num_unread(self, stream: DraftStream) -> int | None:
-        first, end = self.first_unread(stream), len(stream.tokens) - 1
-        return end - first if stream.features.start <= first and end <= stream.features.end else None
+        first, rows = self.first_unread(stream), stream.features
+        return len(stream.tokens) - 1 - first if rows.start <= first < rows.end else None
 
     def forget(self, stream: DraftStream) -> None:
         self._states.pop(stream.key, None)
@@ -74,7 +74,7 @@ class HeadDrafter(Drafter):
         first = self.first_unread(stream)
         for span in self._root_spans(stream):
             end = first + len(span.tokens)
-            features = torch.frombuffer(stream.features.take(first, end), dtype=STORED).view(end - first, -1)
+            features = torch.frombuffer(stream.features.read(first, end), dtype=STORED).view(end - first, -1)
             yield _Rows(stream, span, features, [()] if span.wanted else [])
             first = end
 
@@ -137,7 +137,7 @@ class AttendingHeadDrafter(HeadDrafter):
             return []
         if not slots.blocks:
             self._prefixes.start(slots.lease, first)
-        slots.num_committed = min(len(tokens), first + MAX_READ_PER_STEP)
+        slots.num_committed = min(len(tokens), first + MAX_READ_PER_STEP, stream.features.end)
         self._pool.resize(slots.blocks, slots.num_committed)
         if is_whole := slots.num_committed == len(tokens):
             slots.slot_of_path[()] = len(tokens) - 1
@@ -155,7 +155,9 @@ class AttendingHeadDrafter(HeadDrafter):
 
     def _run(self, batch: list[_Rows], depth: int) -> dict[tuple[DraftStream, Path], list[Guess]]:
         guesses = super()._run(batch, depth)
-        for stream, span, _, _ in () if depth else batch:
+        if depth:
+            return guesses
+        for stream, span, _, _ in batch:
             # The last row may be read again, so its block is not final.
             self._prefixes.publish(self._slots[stream.key].lease, min(span.num_slots, len(stream.tokens) - 2))
         return guesses

@@ -13,7 +13,7 @@ from outrider.drafters.learned.base import (
     scale_weight,
     token_map,
 )
-from outrider.drafters.learned.decoder_layer import MAX_DEPTH, DecoderLayer, read_shape, untrained_layer
+from outrider.drafters.learned.decoder_layer import MAX_DEPTH, DecoderLayer, Shape, untrained_layer
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import Weights
@@ -36,7 +36,7 @@ class Eagle(LearnedHead):
 
     def _build(self, config: Config, weights: Weights, target: Target) -> None:
         decoder = config["model"] if isinstance(config.get("model"), dict) else config
-        shape = read_shape(decoder)
+        shape = Shape(decoder)
         target.expect("hidden size", shape.hidden_size, target.hidden_size)
         target.expect("vocabulary size", decoder.get("vocab_size"), target.vocab_size)
         width = self.state_width = target.hidden_size

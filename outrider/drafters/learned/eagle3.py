@@ -12,7 +12,7 @@ from outrider.drafters.learned.base import (
     random_weight,
     scale_weight,
 )
-from outrider.drafters.learned.decoder_layer import MAX_DEPTH, DecoderLayer, read_shape, untrained_layer
+from outrider.drafters.learned.decoder_layer import MAX_DEPTH, DecoderLayer, Shape, untrained_layer
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import Weights
@@ -20,6 +20,7 @@ from outrider.models.features import FINAL
 from outrider.models.head import Attend
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+_MAX_PADDING = 0.002  # configs for one tokenizer pad its vocabulary differently
 
 
 class Eagle3(LearnedHead):
@@ -45,10 +46,11 @@ class Eagle3(LearnedHead):
 
     def _build(self, config: Config, weights: Weights, target: Target) -> None:
         decoder = config.get("transformer_layer_config") or config
-        shape, taps = read_shape(decoder), self.taps(config, target)
+        shape, taps = Shape(decoder), self.taps(config, target)
         width, eps = shape.hidden_size, shape.rms_norm_eps
         target.expect("hidden size", config.get("target_hidden_size") or width, target.hidden_size)
-        target.expect("vocabulary size", decoder.get("vocab_size"), target.vocab_size)
+        if abs(decoder.get("vocab_size", 0) - target.vocab_size) > _MAX_PADDING * target.vocab_size:
+            target.expect("vocabulary size", decoder.get("vocab_size"), target.vocab_size)
         self.state_width = width
         self.embedding = embedding_layer(weights, "embed_tokens", width, target)
         self.features_norm = weights.norm_if_any("input_norm", self.feature_width, eps)

@@ -3,6 +3,7 @@
 import functools
 import json
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,9 @@ class Files:
     def _load(self, name: str) -> dict[str, Tensor]:
         path, where = self._path(name), f"{name} of {self.checkpoint.source}"
         try:
-            tensors = load_file(path) if name.endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
+            if name.endswith(".safetensors"):
+                return load_file(path)
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError:
             raise ConfigError(f"{where} is damaged, or holds more than tensors and is not safe to load") from None
         except (SafetensorError, RuntimeError, OSError, EOFError) as error:

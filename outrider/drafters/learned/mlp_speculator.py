@@ -88,7 +88,8 @@ class MlpSpeculator(LearnedHead):
         tensors = super().trained()
         table, into, out_of = (part.weight for part in (self.embeddings[0], self.after_embedding, self.before_output))
         assert isinstance(table, Tensor) and isinstance(into, Tensor) and isinstance(out_of, Tensor)
-        return tensors | {"emb.0.weight": table @ into.T, "head.0.weight": tensors["head.0.weight"] @ out_of}
+        output = tensors["head.0.weight"] @ out_of  # vLLM wants one for each stage, even when they are tied
+        return tensors | {"emb.0.weight": table @ into.T} | {f"head.{i}.weight": output for i in range(self.num_stages)}
 
 
 def _of(modules: nn.ModuleList, stage: int) -> nn.Module:

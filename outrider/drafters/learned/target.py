@@ -1,6 +1,7 @@
 """What a head borrows from its target, and the checks that it was made for that target."""
 
 import functools
+import re
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from transformers import AutoModelForCausalLM
 from outrider.drafters.learned.files import Files
 from outrider.errors import ConfigError
 from outrider.models.checkpoint import ModelSpec
+from outrider.models.layout import logit_scale
 from outrider.models.loading import context_length, read_config
 
 _NUM_MARK_VALUES = 64
 _MIN_LIKENESS = 0.8  # a fine-tune stays above it, and another model is near 0
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_COMMON_WORDS = {"base", "chat", "instruct", "model"}
 
 
 class Target:
@@ -34,7 +38,9 @@ class Target:
 
     @functools.cached_property
     def output(self) -> Tensor:
-        return self._read(self._outline.get_output_embeddings().weight)
+        """With any scale of its logits folded in."""
+        weight, scale = self._read(self._outline.get_output_embeddings().weight), logit_scale(self.config)
+        return weight if scale == 1 else weight * scale
 
     def mark(self) -> list[float]:
         """A few of its weights, by which a head that is trained here knows it again."""
@@ -50,10 +56,8 @@ class Target:
         if mark:
             if torch.cosine_similarity(torch.tensor(mark), torch.tensor(self.mark()), dim=0) < _MIN_LIKENESS:
                 raise self.mismatch(f"it was trained for {name}, which has other weights")
-        elif name and self.is_on_hub and name.count("/") == 1 and not name.startswith((".", "/")):
-            theirs, ours = (each.partition("/")[2].casefold() or each for each in (name, self.name))
-            if theirs not in ours and ours not in theirs:
-                raise self.mismatch(f"it was trained for {name}")
+        elif name and self.is_on_hub and _HUB_NAME.fullmatch(name) and _words(name).isdisjoint(_words(self.name)):
+            raise self.mismatch(f"it was trained for {name}. To try it anyway, give the target as a folder")
 
     def mismatch(self, reason: str) -> ConfigError:
         return ConfigError(f"it was made for another target than {self.name}: {reason}")
@@ -72,3 +76,7 @@ class Target:
                 if f".{stored}".endswith(endings) and (tensor := self._files.tensor(stored)).shape == weight.shape:
                     return tensor
         raise ConfigError(f"the files of {self.name} have no {names[0]} for the head to share")
+
+
+def _words(hub_name: str) -> set[str]:
+    return set(re.findall("[a-z]{3,}", hub_name.rpartition("/")[2].casefold())) - _COMMON_WORDS

@@ -23,12 +23,12 @@ from tests.support.replies import losing_the_scheduler
 METHODS = [*LOOKUP_METHODS, *MODEL_METHODS]
 # Each with the pages of a cache block: plain, learned positions, sliding window, experts, recurrent, hybrid.
 KINDS = {"llama": 4, "gpt2": 12, "qwen2": 4, "mixtral": 4, "mamba2": 1, "bamba": 2}
-LONG = "abcdefghijklmnopqrstuvwxyz0123456789"
+LONG = "0123456789" * 7
 CONSTRAINTS = {
     "none": None,
-    "regex": {"regex": "([a-c]-[0-2]){14}"},
+    "regex": {"regex": "([a-c]-[0-2]){22}"},
     "choice": {"choice": [f"x{LONG}", f"y{LONG}"]},
-    "grammar": {"grammar": 'root ::= pair{9}\npair ::= "(" [ab] [ab] ")"'},
+    "grammar": {"grammar": 'root ::= pair{17}\npair ::= "(" [ab] [ab] ")"'},
     "json": {"json": {"properties": {LONG: {"enum": [1, 2]}}, "required": [LONG], "additionalProperties": False}},
 }
 SAMPLINGS = {
@@ -37,10 +37,11 @@ SAMPLINGS = {
     "truncated": {"temperature": 0.9, "top_k": 12, "top_p": 0.9, "min_p": 0.02},
     "penalties": {"temperature": 0, "repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.3},
     "bias": {"temperature": 1.5, "logit_bias": {5: 20, 7: 20}},
-    "stops": {"temperature": 0.8, "stop": ["ZZ"], "stop_token_ids": [163, 224], "min_tokens": 28},
+    "stops": {"temperature": 0.8, "stop": ["ZZ"], "stop_token_ids": [163, 224], "min_tokens": 63},
     "samples": {"temperature": 1.0, "n": 2},
 }
-NUM_BLOCKS, CROWD = 5, 6
+# Two requests are admitted with two blocks each, and each comes to need four.
+NUM_BLOCKS, CROWD = 5, 4
 
 
 def by_handle(llm, prompts, fields, _folder):
@@ -102,8 +103,19 @@ SETUPS = [
     for row, method in enumerate(METHODS)
     for column, kind in enumerate(KINDS)
 ]
-# Replacing a real actor takes seconds.
-CASES = cover(SETUPS, FACTORS, lambda case: 30 if case["failover"] and case["placement"] != "local" else 1, seed=0)
+ONE_REAL_FAILOVER = {"method": "eagle3", "constraint": "none", "way": "stream", "sampling": "seeded"}
+
+
+def is_quick(case):
+    """A real actor takes seconds to load xgrammar or to be replaced, so few do either."""
+    if case["placement"] == "local":
+        return True
+    if case["failover"]:
+        return ONE_REAL_FAILOVER.items() <= case.items()
+    return case["constraint"] == "none" or case["method"] == "eagle3"
+
+
+CASES = cover(SETUPS, FACTORS, is_quick, seed=0)
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +157,7 @@ def test_every_pair_equals_plain_decoding(request, tiny_model, plain, tmp_path, 
 
 def check(case, llm, plain, folder, seed):
     prompts = [random_prompt(42, seed + each)["prompt_token_ids"] for each in range(CROWD if case["preemption"] else 1)]
-    fields = {"max_tokens": 44, "seed": seed, "logprobs": 0} | SAMPLINGS[case["sampling"]]
+    fields = {"max_tokens": 66, "seed": seed, "logprobs": 0} | SAMPLINGS[case["sampling"]]
     constraint = CONSTRAINTS[case["constraint"]]
     fields |= {"structured_outputs": constraint} if constraint else {"ignore_eos": True}
     expected = by_handle(plain, prompts, fields, folder)
@@ -163,7 +175,7 @@ def check(case, llm, plain, folder, seed):
 
 @contextlib.contextmanager
 def interrupting(_llm):
-    with losing_the_scheduler(after_tokens=26) as losses:
+    with losing_the_scheduler(after_tokens=57) as losses:  # later than any preemption
         yield
     assert losses
 

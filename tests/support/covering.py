@@ -16,15 +16,17 @@ def all_pairs(factors):
     }
 
 
-def cover(setups, factors, cost, seed):
-    """Each of the `setups` fixes some factors, and gets cases until no pair is missing. `cost` shuns a case."""
+def cover(setups, factors, is_allowed, seed):
+    """Each of the `setups` fixes some factors, and gets cases until no pair is missing."""
     chooser, missing = random.Random(seed), all_pairs(factors)
     cases = [[] for _ in setups]
     while missing:
         for setup, own in zip(setups, cases, strict=True):
-            tries = [{name: chooser.choice(values) for name, values in factors.items()} | setup for _ in range(40)]
-            gain, best = max(((pairs_of(case) & missing, case) for case in tries), key=lambda x: len(x[0]) / cost(x[1]))
-            if gain:
+            tries = (
+                {name: chooser.choice(values) for name, values in factors.items()} | setup for _ in itertools.count()
+            )
+            best = max(itertools.islice(filter(is_allowed, tries), 100), key=lambda case: len(pairs_of(case) & missing))
+            if pairs_of(best) & missing:
                 own.append(best)
-                missing -= gain
+                missing -= pairs_of(best)
     return cases

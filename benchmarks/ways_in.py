@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from pathlib import Path
@@ -112,6 +113,7 @@ with LLM(args.model, speculative_config={"model": args.draft}, name=NAME, addres
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             next(line for line in server.stderr if line.startswith("Serving"))
+            threading.Thread(target=server.stderr.read, daemon=True).start()  # or a full pipe would block it
             asyncio.run(compare_ways(llm))
             asyncio.run(measure_grammars(llm))
             with tempfile.TemporaryDirectory() as folder:

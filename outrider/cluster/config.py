@@ -24,7 +24,8 @@ ModelName = Annotated[
     str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name), Field(min_length=1)
 ]
 if TYPE_CHECKING:
-    Device = Method = str
+    Device = str
+    Method = str
 else:
     Device = Literal["auto", *sorted(FAMILIES)]
     Method = Literal["none", *LOOKUP_METHODS, *MODEL_METHODS]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 # An error that refuses one of these has its word in it.
-Feature = Literal["int8", "recurrent", "sliding", "prompt_logprobs", "hidden states", "tensor_parallel_size"]
+Feature = Literal["int8", "recurrent", "sliding", "hidden states", "tensor_parallel_size"]
 
 _ACCEL_NODES, _PCI_DRIVERS = Path("/dev/accel"), Path("/sys/bus/pci/drivers")
 

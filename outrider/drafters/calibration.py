@@ -11,7 +11,7 @@ _MEMORY = 0.995
 
 
 class Estimate(NamedTuple):
-    odds: float  # that the guess is right if its parent is
+    hit_rate: float  # that the guess is right if its parent is
     prior: float
     kind: tuple[int, ...]
 
@@ -47,8 +47,8 @@ class Calibration:
         bins = (bisect.bisect(_BIN_EDGES, confidences.get(drafter, 0.0)) for drafter in range(len(self._by_drafter)))
         kind = (int(3 * doubt), *bins)
         outcomes = self._by_kind[kind]
-        odds = prior + (outcomes.hits - outcomes.expected_hits) / (outcomes.count + _PRIOR_WEIGHT)
-        return Estimate(min(max(odds, 0.0), 0.99), prior, kind)
+        hit_rate = prior + (outcomes.hits - outcomes.expected_hits) / (outcomes.count + _PRIOR_WEIGHT)
+        return Estimate(min(max(hit_rate, 0.0), 0.99), prior, kind)
 
     def learn(self, estimates: list[Estimate], confidences: dict[int, float], hit: bool) -> None:
         for estimate in estimates:

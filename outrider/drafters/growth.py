@@ -15,8 +15,8 @@ from outrider.sched.messages import DraftCall
 
 _MIN_CHANCE = 0.02
 _NUM_RECENT = 12
-_OPTIMISM = 1.8  # a pass also corrects the lookups' odds, and opens the way for further passes
-_HOPEFUL = (0.8, 0.1)  # the odds of a model's first and second guess, until it has a record
+_OPTIMISM = 1.8  # a pass also corrects the lookups' hit rates, and opens the way for further passes
+_HOPEFUL = (0.8, 0.1)  # the hit rates of a model's first and second guess, until it has a record
 _MAX_READING_STEPS = 64  # unread tokens are paid for over the steps that a reply may yet take, up to this many
 _MAX_READ_AHEAD = 128  # tokens
 _PROBE_SHARE = 0.005  # of the time, for trying a model that seems not to pay
@@ -31,7 +31,7 @@ class Grower:
         self._model_index = next((index for index, drafter in enumerate(drafters) if drafter.costs), None)
         self._calibration = Calibration(len(drafters))
         self._trees: dict[int, Tree] = {}
-        # The odds of the model's best two guesses at recent places, by request and over all of them.
+        # The hit rates of the model's best two guesses at recent places, by request and over all of them.
         self._recent: dict[int, deque[tuple[float, ...]]] = {}
         self._recent_overall: deque[tuple[float, ...]] = deque([_HOPEFUL], _NUM_RECENT)
         self._last_modelled = time.monotonic()
@@ -113,9 +113,9 @@ class Grower:
                 self._look_up(tree, node)
             children = node.children.values()
             if children and (tree.stream.sampling.by_ratio or not call.trees):
-                children = [max(children, key=lambda child: child.odds)]  # type: ignore[assignment]
+                children = [max(children, key=lambda child: child.hit rates)]  # type: ignore[assignment]
             for child in children:
-                child.chance = node.chance * child.odds
+                child.chance = node.chance * child.hit_rate
                 if child.chance > floor:
                     heapq.heappush(candidates, (-child.chance, next(order), tree, child))
 
@@ -181,13 +181,13 @@ class Grower:
         if len(tree.chosen) == call.max_size:
             bar = max(bar, tree.chosen[-1].chance)
         recent = self._recent.get(tree.stream.key) or self._recent_overall
-        odds = sorted(itertools.chain.from_iterable(recent), reverse=True)
+        rates = sorted(itertools.chain.from_iterable(recent), reverse=True)
         wanted: set[Node] = set()
         total_gain = 0.0
         for node in unknown:
             # Squared, since the model is still worth asking where a lookup is unsure.
-            unclaimed = node.chance * (1 - sum(child.odds**2 for child in node.children.values()))
-            gains = itertools.takewhile(lambda gain: gain > 0, (unclaimed * value - bar for value in odds))
+            unclaimed = node.chance * (1 - sum(child.hit_rate**2 for child in node.children.values()))
+            gains = itertools.takewhile(lambda gain: gain > 0, (unclaimed * value - bar for value in rates))
             gain = _OPTIMISM * sum(gains) / len(recent)
             if gain > row_price:
                 total_gain += gain
@@ -214,9 +214,9 @@ class Grower:
             children = [node.children[guess.token] for guess in guesses]
             if children:
                 recent = self._recent.setdefault(tree.stream.key, self._recent_overall.copy())
-                recent.append(tuple(child.odds for child in children[:2]))
+                recent.append(tuple(child.hit_rate for child in children[:2]))
                 self._recent_overall.append(recent[-1])
             if children and children[0].support:
-                children[0].chance = node.chance * children[0].odds
+                children[0].chance = node.chance * children[0].hit_rate
                 drawn.append((tree, children[0]))
         return drawn

@@ -20,8 +20,8 @@ class Node:
     modelled: bool = False  # the costly one has
 
     @property
-    def odds(self) -> float:
-        return self.estimates[-1].odds
+    def hit_rate(self) -> float:
+        return self.estimates[-1].hit_rate
 
 
 class Tree:

@@ -27,7 +27,7 @@ class Feed:
 
     def __getitem__(self, request: Request) -> Fed | None:
         sent = self._sent.get(request.key)
-        return sent and Fed(sent.step, sent.end)
+        return Fed(sent.step, sent.end) if sent else None
 
     def plan(self, grants: list[Grant]) -> dict[int, tuple[int, int]]:
         """By request, the first position to send and the one to stop before."""

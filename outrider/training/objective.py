@@ -33,8 +33,9 @@ class _Unrolled:
                 before = own.new_ones(len(own), num_rows, dtype=torch.bool).tril(num_rows - len(own))
                 itself = torch.eye(len(own), dtype=torch.bool, device=own.device)
                 visible = torch.cat([before, *[itself] * (len(depths) - 1)], dim=1)
-            heads = (each.transpose(0, 1)[None] for each in (own, *map(torch.cat, zip(*depths, strict=True))))
-            mixed = scaled_dot_product_attention(*heads, attn_mask=visible, is_causal=visible is None, enable_gqa=True)  # type: ignore[misc]
+            seen = map(torch.cat, zip(*depths, strict=True))
+            q, k, v = (each.transpose(0, 1)[None] for each in (own, *seen))
+            mixed = scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, enable_gqa=True)
             results.append(mixed[0].transpose(0, 1))
         return torch.cat(results)
 

@@ -49,9 +49,7 @@ def greedy(subject: Subject) -> None:
 
 
 def prompt_logprobs(subject: Subject) -> None:
-    each = case(7, max_tokens=1, prompt_logprobs=2)
-    if not subject.is_refused("prompt_logprobs", lambda: ask(subject.plain, [each])):
-        expect_stock(subject.plain, each)
+    expect_stock(subject.plain, case(7, max_tokens=1, prompt_logprobs=2))
 
 
 def penalties(subject: Subject) -> None:

@@ -65,7 +65,7 @@ def answer(config: Config, lines: Path, rows: Path) -> None:
 def read_answers(rows: Path) -> dict[int, Answered]:
     """By request, without repeats and without the requests that failed."""
     answered: dict[int, Answered] = {}
-    errors = []
+    errors: list[dict[str, Any]] = []
     for row in sorted(map(json.loads, rows.read_bytes().splitlines()), key=lambda row: row["custom_id"]):
         errors += filter(None, [row["error"]])
         reply = {} if row["error"] else row["response"]["body"]

@@ -19,6 +19,7 @@ from outrider.models.features import STORED
 from outrider.models.head import HeadRunner
 from outrider.sched.blocks import BlockPool
 from outrider.sched.costs import PassCosts
+from outrider.sched.messages import FeatureNeed
 from outrider.sched.prefixes import Lease, PrefixCache
 
 
@@ -32,7 +33,7 @@ class _Rows(NamedTuple):
 class HeadDrafter(Drafter):
     """For a head that reads only the last position. Row p pairs the features at p with the token after p."""
 
-    feature_need = "last"
+    feature_need: FeatureNeed = "last"
 
     def __init__(self, name: str, runner: HeadRunner) -> None:
         self.name = name

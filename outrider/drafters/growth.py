@@ -113,7 +113,7 @@ class Grower:
                 self._look_up(tree, node)
             children = node.children.values()
             if children and (tree.stream.sampling.by_ratio or not call.trees):
-                children = [max(children, key=lambda child: child.hit rates)]  # type: ignore[assignment]
+                children = [max(children, key=lambda child: child.hit_rate)]  # type: ignore[assignment]
             for child in children:
                 child.chance = node.chance * child.hit_rate
                 if child.chance > floor:

@@ -11,7 +11,7 @@ _MEMORY = 0.995
 
 
 class Estimate(NamedTuple):
-    hit_rate: float  # that the guess is right if its parent is
+    hit_rate: float  # how often such a guess is right if its parent is
     prior: float
     kind: tuple[int, ...]
 

@@ -35,10 +35,10 @@ class Medusa(LearnedHead):
             for stage in range(self.num_stages)
         )
         self.activation = nn.SiLU()
-        self.token_map = token_map(config, weights, target)
-        self._limit_vocabulary(self.token_map, target)
+        tokens = token_map(config, weights, target)
+        self._limit_vocabulary(tokens, target)
         names = [f"lm_heads.{stage}" for stage in range(weights.count("lm_heads.{}"))] or ["lm_head"]
-        self.outputs = nn.ModuleList(output_layer(weights, name, width, self.token_map, target) for name in names)
+        self.outputs = nn.ModuleList(output_layer(weights, name, width, tokens, target) for name in names)
         self.logit_scale = config.get("logit_scale") or 1.0
 
     def advance(self, inputs: Tensor, tokens: Tensor, positions: Tensor, stage: int, attend: Attend) -> Tensor:
@@ -60,13 +60,13 @@ class Medusa(LearnedHead):
             "architectures": ["MedusaModel"],
             "hidden_size": width,
             "vocab_size": target.vocab_size,
-            "truncated_vocab_size": len(common_tokens),
+            "truncated_vocab_size": target.vocab_size,  # vLLM 0.32 fails to load a smaller one
             "num_heads": num_heads,
             "num_hidden_layers": num_layers,
             "medusa_fc_bias": True,
             "original_lm_head": True,
         }
-        tensors = {"token_map": common_tokens, "lm_head.weight": target.output[common_tokens]}
+        tensors = {"lm_head.weight": target.output}
         for name in (f"blocks.{head}.layers.{layer}" for head in range(num_heads) for layer in range(num_layers)):
             tensors |= {f"{name}.weight": torch.zeros(width, width), f"{name}.bias": torch.zeros(width)}
         return config, tensors
@@ -76,9 +76,6 @@ class Medusa(LearnedHead):
         for block in self.blocks:
             for layer in block.children():
                 scale_weight(layer, feature_sizes[:, None] / feature_sizes)
-
-    def trained(self) -> Tensors:
-        return super().trained() | ({} if self.token_map is None else {"token_map": self.token_map})
 
 
 HEAD = Medusa

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import msgspec
+import threadpoolctl
 
 from outrider.errors import Failure, OutriderError
 from outrider.sched import messages as m
@@ -89,6 +90,8 @@ class Host:
         for address in sorted(self._specs, key=lambda address: not address.startswith("scorer")):
             if self._is_stopping or not self._guarded(address, self._start, address):
                 break
+        # For this thread alone. After a small operation, torch's helpers would spin against the kernels' threads.
+        threadpoolctl.threadpool_limits(1, "openmp")
         self.loaded.set()
         while not self._is_stopping:
             try:

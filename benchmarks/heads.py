@@ -19,6 +19,7 @@ parser.add_argument("model")
 parser.add_argument("requests", type=Path, help="the chats that the heads were trained on")
 parser.add_argument("drafters", nargs="+")
 parser.add_argument("--limit", type=int, help="the most requests")
+parser.add_argument("--timed", type=int, help="the most of those that are timed")
 args = parser.parse_args()
 
 jobs = read_requests([args.requests])
@@ -33,9 +34,9 @@ def ask(llm, job):
     )[0]
 
 
-def run(speculation):
+def run(speculation, count=None):
     with LLM(args.model, placement="local", speculative_config=speculation) as llm:
-        return [ask(llm, job) for job in jobs]
+        return [ask(llm, job) for job in jobs[:count]]
 
 
 def speed(outputs):
@@ -50,15 +51,17 @@ def tokens_a_step(outputs):
 
 plain = run({"method": "none"})
 print(f"{len(jobs)} requests: {dict(collections.Counter(job.task for job in jobs))}")
-print(f"plain: {speed(plain):.1f} tokens/s; lookup: {speed(run({})):.1f} tokens/s", flush=True)
+print(
+    f"plain: {speed(plain[: args.timed]):.1f} tokens/s; lookup: {speed(run({}, args.timed)):.1f} tokens/s", flush=True
+)
 for drafter in args.drafters:
     files = Files(Checkpoint.resolve(drafter))
     method = next((name for name in LEARNED_METHODS if head_class(name).recognizes(files)), "draft_model")
     with cheap_rows():
         six_rows = run({"model": drafter, "method": method, "num_speculative_tokens": 5})
-    alone, mixed = run({"model": drafter, "method": method}), run({"model": drafter})
+    alone, mixed = run({"model": drafter, "method": method}, args.timed), run({"model": drafter}, args.timed)
     for outputs in (six_rows, alone, mixed):
-        assert [each.outputs for each in outputs] == [each.outputs for each in plain], "a reply changed"
+        assert [each.outputs for each in outputs] == [each.outputs for each in plain[: len(outputs)]], "a reply changed"
     print(
         f"{method}: {tokens_a_step(six_rows):.2f} tokens a step in six rows; under the budget, "
         f"{speed(alone):.1f} tokens/s alone and {speed(mixed):.1f} with lookup",

@@ -144,3 +144,11 @@ def test_no_features_outlive_their_request(model, tmp_path):
                 break
             time.sleep(0.01)
         assert not proposer._features._rows and not proposer._drafters[0]._slots
+
+
+def test_a_sharded_target_gives_its_hidden_states(tiny_model, tmp_path):
+    head = publish(tmp_path, tiny_model(), "eagle3")
+    drafting = CHAINS | {"model": head.folder}
+    with observed() as seen, local(tiny_model(), speculative_config=drafting, tensor_parallel_size=2) as llm:
+        replies(llm, PROMPTS, favouring(max_tokens=6))
+    assert_follows_equations(seen, head)

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import io
 import json
+import ssl
 import tempfile
 import threading
 import time
@@ -24,6 +25,7 @@ from outrider.cluster.batch.backlog import Shard
 from outrider.cluster.batch.job import Job
 from outrider.cluster.bench.workload import read_jobs
 
+TLS = ssl.create_default_context()  # unused, but each client would otherwise spend its time making one
 NOTE = {"type": "object", "properties": {"note": {"type": "string", "minLength": 300}}, "required": ["note"]}
 FEATURES = {
     "greedy": {},
@@ -47,7 +49,7 @@ def by_handle(llm, bodies, _url):
 
 def by_http(_llm, bodies, url):
     async def post_all():
-        async with httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
+        async with httpx2.AsyncClient(base_url=url, timeout=None, trust_env=False, verify=TLS) as http:
             posts = (http.post("/v1/chat/completions", json=_for_api(body) | {"stream": True}) for body in bodies)
             for response in await asyncio.gather(*posts):
                 response.raise_for_status()

@@ -3,6 +3,8 @@
 outrider train TARGET --method mlp_speculator --data requests.jsonl --out mlp
 outrider train TARGET --method eagle --data requests.jsonl --out eagle
 python examples/compare_drafters.py TARGET DRAFT_MODEL mlp eagle
+
+Outrider drafts only where that saves time. Add "adaptive": False to a config to draft in every step.
 """
 
 import argparse

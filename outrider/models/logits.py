@@ -86,11 +86,15 @@ def _truncate(scores: np.ndarray, best: np.float32, sampling: Sampling) -> None:
     has_top_k = 0 < sampling.top_k < len(scores)
     floor = best + np.float32(np.log(sampling.min_p) if sampling.min_p else -np.inf)
     if has_top_k or sampling.top_p < 1:
-        kept = np.sort(scores[scores >= max(floor, best - NEGLIGIBLE)])
+        kept = scores[scores >= max(floor, best - NEGLIGIBLE)]
         if has_top_k and sampling.top_k < len(kept):
-            kept = kept[np.searchsorted(kept, kept[-sampling.top_k]) :]
+            kept = kept[kept >= np.partition(kept, -sampling.top_k)[-sampling.top_k]]
+        weights = np.exp(kept - best)
+        mass = weights.sum(dtype=np.float64)
+        droppable = (1 - sampling.top_p) * mass
+        kept = np.sort(kept[weights >= np.float32(droppable / len(kept))])  # all the rest together can be dropped
         mass_up_to = np.cumsum(np.exp(kept - best), dtype=np.float64)
-        num_dropped = np.searchsorted(mass_up_to, (1 - sampling.top_p) * mass_up_to[-1], side="right")
+        num_dropped = np.searchsorted(mass_up_to, droppable - max(0.0, mass - mass_up_to[-1]), side="right")
         floor = kept[min(num_dropped, len(kept) - 1)]
     if floor > -np.inf:
         np.putmask(scores, scores < floor, -np.inf)

@@ -1,5 +1,7 @@
 """The target's hidden states that a proposer has received and no drafter has read yet."""
 
+from collections import defaultdict
+
 from cachetools import FIFOCache
 
 from outrider.sched.messages import FeatureNeed, Features, Fed
@@ -44,11 +46,11 @@ class FeatureInbox:
     def __init__(self, need: FeatureNeed, first_step: int = 0) -> None:
         self._need = need
         self._first_step = first_step  # earlier ones were another scheduler's, whose keys meant other requests
-        self._rows: dict[int, FeatureRows] = {}
+        self._rows: dict[int, FeatureRows] = defaultdict(FeatureRows)
         self._ended: FIFOCache[int, None] = FIFOCache(_NUM_ENDED)
 
     def __getitem__(self, key: int) -> FeatureRows:
-        return self._rows.setdefault(key, FeatureRows())
+        return self._rows[key]
 
     def receive(self, message: Features) -> None:
         if message.step < self._first_step:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outrider.sched.blocks import slot_address
 from outrider.sched.messages import MAX_UNSETTLED, StateUse
 
 
@@ -26,7 +27,7 @@ class Span:
         return self.first_slot + len(self.tokens)
 
     def addresses(self, slots: Iterable[int], block_size: int) -> list[int]:
-        return [self.blocks[slot // block_size] * block_size + slot % block_size for slot in slots]
+        return [slot_address(self.blocks, slot, block_size) for slot in slots]
 
     def checked_state(self) -> StateUse:
         """The kernels check no bounds. A log is either added to or started anew."""

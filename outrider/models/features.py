@@ -67,14 +67,15 @@ class FeatureStore:
 def watching(decoder: Any, taps: Sequence[int]) -> Iterator[dict[int, Tensor]]:
     """Gives a dict that a stock decoder's pass fills with the residual stream at each tap but `FINAL`."""
     seen: dict[int, Tensor] = {}
+    inner_taps = set(taps) - {FINAL}
+    layers = _layers_of(decoder) if inner_taps else nn.ModuleList()
     with contextlib.ExitStack() as hooks:
-        for tap in set(taps) - {FINAL}:
+        for tap in inner_taps:
 
             def note(_layer: nn.Module, *passed: Any, tap: int = tap) -> None:
                 stream = passed[-1]  # a layer's inputs, or its result
                 seen[tap] = (stream[0] if isinstance(stream, tuple) else stream).clone()
 
-            layers = _layers_of(decoder)
             is_entry = tap < len(layers)
             hook = layers[tap].register_forward_pre_hook(note) if is_entry else layers[-1].register_forward_hook(note)
             hooks.enter_context(hook)

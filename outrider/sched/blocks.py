@@ -2,6 +2,12 @@
 
 import heapq
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+
+def slot_address(blocks: Sequence[int], slot: int, block_size: int) -> int:
+    """Where in the cache a request with these blocks has this slot."""
+    return blocks[slot // block_size] * block_size + slot % block_size
 
 
 class BlockPool:
@@ -46,7 +52,7 @@ class BlockPool:
         """The copies, between slot addresses, that put the rising `slots` in a row from `first_slot`."""
 
         def address(slot: int) -> int:
-            return blocks[slot // self.block_size] * self.block_size + slot % self.block_size
+            return slot_address(blocks, slot, self.block_size)
 
         return [(address(slot), address(place)) for place, slot in enumerate(slots, first_slot) if slot != place]
 

@@ -29,8 +29,7 @@ from outrider.training.trainer import Trainer, describe
 
 def train(
     config: Config, method: str, data: Sequence[Path], out: Path, work: Path, num_epochs: int, answers_each: int | None
-) -> list[float]:
-    """Returns the acceptance at each depth on the held-back requests."""
+) -> None:
     if (out / "config.json").exists():
         raise ConfigError(f"{out} already holds a model. It was left as it is: choose another folder, or remove it")
     requests = answers.read_requests(data)
@@ -74,7 +73,6 @@ def train(
     trainer.write(out)
     state_file.unlink(missing_ok=True)
     print(f"Wrote {out}: {describe(acceptance)}. {work} is needed only to train again from the same answers.")
-    return acceptance
 
 
 def _record_all(spec: ModelSpec, hidden_size: int, answered: dict[int, Answered], folder: Path) -> None:

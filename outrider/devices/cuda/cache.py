@@ -13,6 +13,7 @@ from outrider.devices.cuda.layers import Norm, as_rows
 from outrider.devices.cuda.tables import Table, upload
 from outrider.models.backend import AttentionSpec
 from outrider.models.batch import FlatBatch, Span, collapse_moves
+from outrider.sched.blocks import slot_address
 
 BLOCK_SIZE: int = attention.BLOCK_SIZE.value
 _NUM_SPLITS: int = attention.NUM_SPLITS.value
@@ -63,7 +64,7 @@ class CudaCache:
             lists += blocks
             trunk, paths = _paths(span)
             for row, slot in enumerate(range(span.first_slot, span.num_slots), first_row):
-                address = blocks[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE
+                address = slot_address(blocks, slot, BLOCK_SIZE)
                 rows += (positions[row], address, lists_start + len(lists))
                 lists += paths.get(slot, ())
             for row in range(first_row, first_row + num_rows, self._bundle_size):

@@ -94,8 +94,8 @@ def embedding_layer(weights: Weights, name: str, width: int, target: Target) -> 
     return nn.Embedding.from_pretrained(target.embedding)
 
 
-def random_weight(num_outputs: int, num_inputs: int, gain: float = 0.5) -> Tensor:
-    return torch.randn(num_outputs, num_inputs) * gain / num_inputs**0.5
+def random_weight(num_outputs: int, num_inputs: int) -> Tensor:
+    return torch.randn(num_outputs, num_inputs) * 0.5 / num_inputs**0.5
 
 
 def scale_weight(layer: nn.Module, factors: Tensor) -> None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from outrider.models.head import Head, HeadRunner
 
 
-def load_runner(spec: ModelSpec, is_drafter: bool = False) -> "Runner":
+def load_runner(spec: ModelSpec) -> "Runner":
     """For a drafter, a `max_model_len` beyond the model's own is lowered to it and is no error."""
     # Imported here because torch takes seconds and hundreds of megabytes, which most roles never need.
     from outrider.actors.shards.leader import LeadingRunner
@@ -26,11 +26,11 @@ def load_runner(spec: ModelSpec, is_drafter: bool = False) -> "Runner":
     if spec.taps:
         _check_hidden_states(spec, "give")
     config = read_config(spec)
-    spec = within_own_context(spec, config) if is_drafter else spec
+    spec = within_own_context(spec, config) if spec.is_drafter else spec
     if spec.num_shards > 1 and "tensor_parallel_size" not in devices.FAMILIES[spec.device].lacks:
         return LeadingRunner(spec, config, *prepare_shard(spec, config))
     if own := _own_runner(spec):
-        return own.create(spec, config, is_drafter=is_drafter)
+        return own.create(spec, config)
     return ModelRunner(spec, config, devices.load_backend(spec, config))
 
 

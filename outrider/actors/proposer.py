@@ -1,6 +1,5 @@
 """The proposer role: it drafts. Whatever goes wrong here costs speed and nothing else."""
 
-import functools
 import logging
 import threading
 import time
@@ -25,7 +24,7 @@ _PATIENCE = 1.0  # seconds to wait for features, which are lost if their scorer 
 class Proposer:
     def __init__(self, spec: DrafterSpec, send: m.Send) -> None:
         self._send = send
-        self._drafters = create_drafters(spec, functools.partial(load_runner, is_drafter=True), load_head_runner)
+        self._drafters = create_drafters(spec, load_runner, load_head_runner)
         self._grower = Grower(self._drafters)
         self._feature_reader = next((each for each in self._drafters if each.feature_need != "none"), None)
         self._streams: dict[int, DraftStream] = {}

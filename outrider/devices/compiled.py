@@ -12,7 +12,7 @@ from outrider.sched.costs import measure_passes
 _RECURRENT_KEYS = ("state_size", "mamba_d_state")
 
 
-def find_misfit(spec: ModelSpec, config: Any, is_drafter: bool) -> str | None:
+def find_misfit(spec: ModelSpec, config: Any) -> str | None:
     """What no such family can run. A drafter is only allowed to be quantized, and need not be."""
     text = config.get_text_config()
     others = layer_types.named_in(text) - layer_types.ATTENTION
@@ -20,7 +20,7 @@ def find_misfit(spec: ModelSpec, config: Any, is_drafter: bool) -> str | None:
         return "it has recurrent layers"
     if others:
         return f"it has {' and '.join(sorted(others))} layers"
-    if spec.quantization and not is_drafter:
+    if spec.quantization and not spec.is_drafter:
         return f"the device has no {spec.quantization} quantization"
     return None
 

@@ -54,6 +54,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     device: str = "cpu"
     dtype: str = "auto"
     quantization: str | None = None
+    is_drafter: bool = False  # it cannot change a reply, so a device may give up precision for speed
     max_model_len: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 256

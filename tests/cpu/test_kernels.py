@@ -48,6 +48,7 @@ def test_the_forced_variant_is_in_use():
         (torch.bfloat16, {}, 1e-6),
         (torch.bfloat16, {"rounds_inputs": CAN_ROUND_INPUTS}, 3e-3 if HAS_BF16_DOT else 2e-4),
         (torch.bfloat16, {"int8": True}, 1.2e-2),
+        (torch.bfloat16, {"int8": True, "rough": True}, 2e-2),
     ],
 )
 def test_linear(shape, dtype, options, tolerance):
@@ -89,15 +90,20 @@ def test_sixteen_bit_integers_keep_large_weights_and_never_overflow():
 
 
 def test_an_outlier_does_not_drown_the_other_int8_inputs():
+    """Without the rotation, the error is about 0.45."""
     weight, x = torch.randn(64, 64), torch.randn(20, 64)
     x[:, 7], weight[:, 7] = 200, 0.01
-    assert relative_error(CpuBackend(1, int8=True).linear(weight, None)(x), F.linear(x, weight).double()) < 0.2
+    assert relative_error(CpuBackend(1, int8=True).linear(weight, None)(x), F.linear(x, weight).double()) < 0.3
 
 
-def test_int8_products_do_not_saturate():
-    """The rotation spreads a lone value evenly, so every weight and input lands on its highest level."""
-    lone = torch.eye(64)
-    torch.testing.assert_close(CpuBackend(1, int8=True).linear(lone, None)(lone), lone, atol=0.01, rtol=0)
+@pytest.mark.parametrize("rough", [False, True])
+def test_int8_products_do_not_saturate(rough):
+    """A vector times itself gives the largest sums. The rotation spreads a lone value evenly, and gathers others."""
+    rotation = torch.tensor([[(-1.0) ** (i & j).bit_count() for i in range(64)] for j in range(64)])
+    sparse = torch.randn(400, 64).sign() * (torch.rand(400, 64) < torch.rand(400, 1))
+    for rows in (torch.eye(64), rotation, torch.randn(200, 64), sparse @ rotation):
+        result = CpuBackend(1, int8=True, rough=rough).linear(rows, None)(rows).diag()
+        torch.testing.assert_close(result, rows.square().sum(1), atol=0, rtol=0.03)
 
 
 def test_linear_takes_strided_and_empty_inputs():

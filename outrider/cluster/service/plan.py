@@ -112,7 +112,8 @@ def _drafter_spec(config: Config, target: ModelSpec) -> DrafterSpec:
             Checkpoint.resolve(speculation.model, speculation.revision),
             device=device,
             device_options=config.proposer.device_options,
-            quantization=None if "int8" in FAMILIES[device].lacks else "int8",  # a drafter cannot change a reply
+            is_drafter=True,
+            quantization=None if "int8" in FAMILIES[device].lacks else "int8",
             max_model_len=config.max_model_len,
             max_num_seqs=config.max_num_seqs,
             prefix_cache_bytes=_prefix_cache_bytes(config) // _DRAFTER_CACHE_DIVISOR,

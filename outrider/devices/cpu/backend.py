@@ -39,17 +39,18 @@ _ACTIVATIONS = {
 def create(spec: ModelSpec, config: Any) -> Backend:
     is_bfloat16 = spec.dtype == "bfloat16" or (spec.dtype == "auto" and config.dtype == torch.bfloat16)
     num_threads = max(1, (spec.num_threads or joblib.cpu_count(only_physical_cores=True)) // spec.num_shards)
-    return CpuBackend(num_threads, is_bfloat16 and CAN_ROUND_INPUTS, spec.quantization == "int8")
+    return CpuBackend(num_threads, is_bfloat16 and CAN_ROUND_INPUTS, spec.quantization == "int8", spec.is_drafter)
 
 
 class CpuBackend:
     collectives = "gloo"
 
-    def __init__(self, num_threads: int, rounds_inputs: bool = False, int8: bool = False) -> None:
+    def __init__(self, num_threads: int, rounds_inputs: bool = False, int8: bool = False, rough: bool = False) -> None:
         self._team = Team(num_threads)
         self._arena = memory.Arena()
         self._rounds_inputs = rounds_inputs
         self._int8 = int8
+        self._int8_format = formats.ROUGH_INT8_DOT if rough and formats.SUMS_IN_16_BITS else formats.INT8_DOT
         self._key_format = _ROUNDED_KEYS if rounds_inputs else formats.FLOAT32
         precision = ("int8+" if int8 else "") + ("bfloat16" if rounds_inputs else "float32")
         self.capabilities = Capabilities(f"cpu/{ISA.name}/{precision}", block_size=PAGE_TOKENS, trees=True)
@@ -59,7 +60,7 @@ class CpuBackend:
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
         if self._int8:
-            format_ = formats.INT8_DOT
+            format_ = self._int8_format
         elif self._rounds_inputs and weight.dtype == torch.bfloat16:
             format_ = _ROUNDED_WEIGHTS
         else:

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from outrider.devices.cpu.kernels import rowwise
 from outrider.devices.cpu.kernels.formats import MAX_BLOCK_VALUES, packed_input_bytes, round_up
-from outrider.devices.cpu.kernels.isa import MAX_ROWS, PANEL
-from outrider.devices.cpu.kernels.linear import LINEAR, MAX_TILES_IN_TURN
+from outrider.devices.cpu.kernels.isa import PANEL
+from outrider.devices.cpu.kernels.linear import SCRATCH_BYTES, linear_kernel
 from outrider.devices.cpu.kernels.program import Call, Program, Team
-from outrider.devices.cpu.kernels.tile import tile_function
 from outrider.devices.cpu.memory import Arena
 from outrider.devices.cpu.weights import pack_panels
 
@@ -107,12 +106,10 @@ def linear_call(layers: Sequence[Linear], **arguments: Any) -> Call:
     if scales := [layer.scales for layer in layers if layer.scales is not None]:
         arguments["scales"] = np.concatenate(scales)
     return Call(
-        LINEAR,
+        linear_kernel(first.format),
         num_tasks=len(task_starts) - 1,
-        scratch_bytes=4 * MAX_TILES_IN_TURN * MAX_ROWS * PANEL,
-        tile=tile_function(first.format).address,
+        scratch_bytes=SCRATCH_BYTES,
         num_blocks=num_blocks,
-        weight_block_bytes=block_bytes,
         panels=np.array([*panels, panels[-1]], np.int64),
         task_starts=np.array(task_starts, np.int64),
         **arguments,

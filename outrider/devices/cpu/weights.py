@@ -30,8 +30,8 @@ def pack_panels(weight: Tensor, format_: int, arena: Arena) -> tuple[np.ndarray,
             part, scales = _to_fixed_point(part)
             output_scales.append(scales)
         blocks = part.contiguous().view(len(out), PANEL, -1, block_values)
-        if format_ == formats.INT8_DOT:
-            blocks, scales = _quantize(blocks)
+        if format_ in formats.INT8_FORMATS:
+            blocks, scales = _quantize(blocks, formats.RUN_STEPS[format_])
             out[..., -4 * PANEL :].view(torch.float32).copy_(scales.transpose(1, 2))
             out = out[..., : -4 * PANEL]
         step = torch.int16 if format_ in (formats.FLOAT16, formats.BFLOAT16) else torch.int32
@@ -74,8 +74,13 @@ def _compress(blocks: np.ndarray, out: np.ndarray, arena: Arena) -> None:
         out[index, :8].view(np.int64)[0] = whole.ctypes.data
 
 
-def _quantize(blocks: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize(blocks: Tensor, run_steps: int) -> tuple[Tensor, Tensor]:
     # In float64, where these sums of 16-bit weights are all but exact, and so the same on any machine.
     blocks = (blocks.double() @ _INVERSE_HADAMARD).float()
-    scales = blocks.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 127
-    return (blocks / scales).round_().add_(128).to(torch.uint8), scales[..., 0]
+    scales = blocks.abs().amax(-1, keepdim=True).clamp_(min=1e-15) / 127
+    if formats.SUMS_IN_16_BITS:
+        lengths = blocks.square().unflatten(-1, (-1, run_steps, 2, 2)).sum((-3, -1)).flatten(-2).sqrt_()
+        scales = scales.maximum(lengths.amax(-1, keepdim=True) / formats.MAX_RUN_LENGTH)
+    levels = (blocks / scales).round_()
+    fitted = (levels * blocks).sum(-1) / levels.square().sum(-1).clamp_(min=1)  # rounding may go all one way
+    return levels.add_(128).to(torch.uint8), fitted

@@ -133,14 +133,14 @@ def _find_experts(config: Any) -> str | None:
     return "it is a mixture of experts, whose shapes depend on the tokens" if any(counts) else None
 
 
-def _open_bridge(spec: ModelSpec, config: Any, is_drafter: bool) -> Bridge:
-    if misfit := find_misfit(spec, config, is_drafter) or _find_experts(config):
+def _open_bridge(spec: ModelSpec, config: Any) -> Bridge:
+    if misfit := find_misfit(spec, config) or _find_experts(config):
         raise refusal(spec, config, misfit)
     return Bridge()
 
 
-def create(spec: ModelSpec, config: Any, is_drafter: bool) -> HpuRunner:
-    return HpuRunner(spec, config, _open_bridge(spec, config, is_drafter))
+def create(spec: ModelSpec, config: Any) -> HpuRunner:
+    return HpuRunner(spec, config, _open_bridge(spec, config))
 
 
 def create_head(spec: ModelSpec, head: Head) -> HpuHeadRunner:
@@ -148,7 +148,7 @@ def create_head(spec: ModelSpec, head: Head) -> HpuHeadRunner:
 
 
 def prepare_shard(spec: ModelSpec, config: Any) -> tuple[str, Callable[[ShardGroup], HpuRunner]]:
-    bridge = _open_bridge(spec, config, is_drafter=False)
+    bridge = _open_bridge(spec, config)
     bridge.check_shards(spec.num_shards)
     LIBRARIES["hccl"] = bridge.join
     return "hccl", functools.partial(HpuRunner, spec, config, bridge)

@@ -25,17 +25,15 @@ _PADDING = -1
 
 
 class QaicRunner(CompiledRunner):
-    def __init__(self, spec: ModelSpec, config: Any, is_drafter: bool) -> None:
+    def __init__(self, spec: ModelSpec, config: Any) -> None:
         options = QaicOptions.of(spec)
         self.card, self.max_rows = read_card(spec, config), spec.max_num_batched_tokens
         if not spec.max_model_len and self.card.max_model_len > _DEFAULT_CONTEXT:
             self.card = msgspec.structs.replace(self.card, max_model_len=_DEFAULT_CONTEXT)
-        misfit = find_misfit(spec, config, is_drafter) or _find_misfit(
-            spec, config, is_drafter, self.card.max_model_len
-        )
+        misfit = find_misfit(spec, config) or _find_misfit(spec, config, self.card.max_model_len)
         if misfit:
             raise refusal(spec, config, misfit)
-        prompt_rows, lengths = options.prefill_seq_len, [0] if is_drafter else sorted(options.draft_lengths)
+        prompt_rows, lengths = options.prefill_seq_len, [0] if spec.is_drafter else sorted(options.draft_lengths)
         context = -(-self.card.max_model_len // prompt_rows) * prompt_rows
         self.num_blocks, self.draft_rows = _count_slots(spec, config, options, context), lengths[-1] + 1
         decoding = [Shape(self.num_blocks, length + 1, context) for length in lengths]
@@ -43,10 +41,10 @@ class QaicRunner(CompiledRunner):
         arguments = options.model_dump(include={"num_devices", "num_cores", "prefill_seq_len", "mxint8_kv_cache"}) | {
             "ctx_len": context,
             "full_batch_size": self.num_blocks,
-            "mxfp6_matmul": is_drafter if options.mxfp6_matmul is None else options.mxfp6_matmul,
+            "mxfp6_matmul": spec.is_drafter if options.mxfp6_matmul is None else options.mxfp6_matmul,
             "aic_enable_depth_first": True,
         }
-        if not is_drafter:
+        if not spec.is_drafter:
             arguments["num_speculative_tokens"] = lengths if len(lengths) > 1 else lengths[0]
         precision = ("mxfp6+" if arguments["mxfp6_matmul"] else "") + "float16" + "+mxint8" * options.mxint8_kv_cache
         numeric_class = f"qaic/{precision}/{options.num_devices}x{options.num_cores} cores"
@@ -56,7 +54,7 @@ class QaicRunner(CompiledRunner):
         with contextlib.ExitStack() as held:
             device_ids = held.enter_context(claimed(sdk.visible_devices(), options))
             try:
-                self._program = sdk.Program(sdk.find_or_build(spec, config, not is_drafter, arguments), device_ids)
+                self._program = sdk.Program(sdk.find_or_build(spec, config, not spec.is_drafter, arguments), device_ids)
             except ConfigError:
                 raise
             except Exception as error:  # the export of a model that QEfficient does not know fails in many ways
@@ -109,12 +107,12 @@ class QaicRunner(CompiledRunner):
         return None
 
 
-def _find_misfit(spec: ModelSpec, config: Any, is_drafter: bool, context: int) -> str | None:
+def _find_misfit(spec: ModelSpec, config: Any, context: int) -> str | None:
     if spec.num_shards > 1:
         return "the device needs tensor_parallel_size = 1, and shards by its option num_devices"
     if (window := sliding_window(config.get_text_config())) and window < context:
         return f"a cache with a sliding window wraps around and cannot be rolled back. Set max_model_len to {window}"
-    if not is_drafter and config.model_type not in _TARGET_TYPES:
+    if not spec.is_drafter and config.model_type not in _TARGET_TYPES:
         return f"QEfficient can verify drafts only for {', '.join(_TARGET_TYPES)}"
     return None if spec.dtype in ("auto", "float16") else f"the card computes in float16, and dtype is {spec.dtype}"
 
@@ -135,5 +133,5 @@ def _count_slots(spec: ModelSpec, config: Any, options: QaicOptions, context: in
     return min(count, spec.kv_cache_memory_bytes // slot_bytes)
 
 
-def create(spec: ModelSpec, config: Any, is_drafter: bool) -> QaicRunner:
-    return QaicRunner(spec, config, is_drafter)
+def create(spec: ModelSpec, config: Any) -> QaicRunner:
+    return QaicRunner(spec, config)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import binding
 
 from outrider.devices.cpu.kernels.isa import ISA
 
@@ -25,6 +26,7 @@ def cached(function: Callable[..., Any], variant: str = "") -> Callable[..., Any
 
 def compile_native(function: Callable[..., None], variant: str = "") -> Any:
     """A C function of 64-bit integers, for other kernels to call by its `address`."""
+    binding.initialize_native_asmparser()
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
     return numba.cfunc(signature, cache=True, error_model="numpy")(cached(function, variant))
 
@@ -32,13 +34,14 @@ def compile_native(function: Callable[..., None], variant: str = "") -> Any:
 class Kernel:
     """A function of (arguments address, task, number of tasks, scratch address), and its arguments' layout."""
 
-    def __init__(self, function: Callable[[int, int, int, int], None], arguments: np.dtype) -> None:
+    def __init__(self, function: Callable[[int, int, int, int], None], arguments: np.dtype, variant: str = "") -> None:
+        self._variant = variant
         self._function = function
         self.arguments = arguments
 
     @functools.cached_property
     def native(self) -> Any:
-        return compile_native(self._function)
+        return compile_native(self._function, self._variant)
 
 
 def record(integers: str, floats: str = "") -> np.dtype:

@@ -8,37 +8,47 @@ many values as one multiply instruction takes. Inputs lie in tiles of up to MAX_
 import numpy as np
 
 from outrider.devices.cpu.kernels.compiling import inlined
-from outrider.devices.cpu.kernels.isa import HAS_AVX2, HAS_INT8_DOT, MAX_ROWS
-from outrider.devices.cpu.kernels.native import floats_at, words_at
+from outrider.devices.cpu.kernels.isa import HAS_INT16_DOT, MAX_ROWS
+from outrider.devices.cpu.kernels.native import floats_at, shorts_at, words_at
 from outrider.devices.cpu.kernels.vector import (
     WIDTH,
     Vector,
     absolute,
     hadamard,
+    lane,
     largest,
     load,
     maximum,
     nearest_whole,
+    partners,
     splat,
     store,
     store_bfloat16,
     store_int8,
     store_int16,
-    swap_neighbours,
     total,
 )
 
 # The first three take float32 inputs. The dot formats round or quantize their inputs to match.
 # PALETTE_DOT is BFLOAT16_DOT with its weights compressed, and gives the same bits.
-FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_DOT, PALETTE_DOT, INT16_DOT, INT8_DOT = range(7)
-WEIGHT_BYTES = (4, 2, 2, 2, 2, 2, 1)
-VALUES_PER_STEP = (1, 1, 1, 2, 2, 2, 4)
-INTEGER_FORMATS = (INT16_DOT, INT8_DOT)  # a block is summed exactly, and then scaled and added in float32
+# ROUGH_INT8_DOT is for drafters on AVX2: it has fewer levels than INT8_DOT, and is a quarter faster.
+FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_DOT, PALETTE_DOT, INT16_DOT, INT8_DOT, ROUGH_INT8_DOT = range(8)
+WEIGHT_BYTES = (4, 2, 2, 2, 2, 2, 1, 1)
+VALUES_PER_STEP = (1, 1, 1, 2, 2, 2, 4, 4)
+INT8_FORMATS = (INT8_DOT, ROUGH_INT8_DOT)
+INTEGER_FORMATS = (INT16_DOT, *INT8_FORMATS)  # a block is summed exactly, and then scaled and added in float32
 
 LINE = 64
 BLOCK_STEPS = 16
-BLOCK_HEADER = 2 * LINE  # before a block's rows: for integers, each row's scale and starting sum
+BLOCK_HEADER = 2 * LINE  # before a block's rows: for integers, a ROW_HEADER for each of them
 MAX_BLOCK_VALUES = BLOCK_STEPS * max(VALUES_PER_STEP)
+
+# AVX2 sums int8 products in 16 bits, for a run of steps at a time: one sum takes the first two values of each step,
+# and another the last two. No such sum exceeds the product of its operands' lengths, and 181**2 < 2**15.
+SUMS_IN_16_BITS = HAS_INT16_DOT
+RUN_STEPS = {INT8_DOT: 4, ROUGH_INT8_DOT: BLOCK_STEPS}
+MAX_RUN_LENGTH = 178  # before rounding, which can add nearly 3
+ROW_HEADER = 20 if SUMS_IN_16_BITS else 8  # a scale, and where each run's sums start
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -77,10 +87,10 @@ def pack_row(values: int, format_: int, num_blocks: int, tile: int, stride: int,
     for block in range(num_blocks):
         header = tile + block * stride
         line = header + BLOCK_HEADER + row * LINE
-        if format_ == INT8_DOT:
-            _quantize_block(values + block * 4 * LINE, line, header + 8 * row)
+        if format_ in INT8_FORMATS:
+            _quantize_block(values + block * 4 * LINE, line, header + ROW_HEADER * row, format_ == ROUGH_INT8_DOT)
         elif format_ == INT16_DOT:
-            _round_block(values + block * 2 * LINE, line, header + 8 * row)
+            _round_block(values + block * 2 * LINE, line, header + ROW_HEADER * row)
         elif format_ in (BFLOAT16_DOT, PALETTE_DOT):
             store_bfloat16(line, 0, load(values, 2 * block * WIDTH))
             store_bfloat16(line, WIDTH, load(values, (2 * block + 1) * WIDTH))
@@ -101,27 +111,56 @@ def _round_block(values: int, line: int, header: int) -> None:
 
 
 @inlined
-def _reach(x: Vector) -> Vector:
-    """What must fit in 127 levels. AVX2 adds neighbours' products in 16 bits, which hold 255 times 128."""
-    if HAS_AVX2 and not HAS_INT8_DOT:
-        return maximum(absolute(x), absolute(x + swap_neighbours(x)))
-    return absolute(x)
+def _run_totals(x: Vector) -> Vector:
+    """Each lane gets the total of the lanes that share its 16-bit sum."""
+    x = x + partners(x, 1)
+    x = x + partners(x, 4)
+    return x + partners(x, 8)
 
 
 @inlined
-def _quantize_block(values: int, line: int, header: int) -> None:
+def _reach(x: Vector) -> Vector:
+    """What must fit in 127 levels. AVX2 first adds neighbours' products, which saturate at 255 times 128."""
+    return maximum(absolute(x), absolute(x + partners(x, 1))) if SUMS_IN_16_BITS else absolute(x)
+
+
+@inlined
+def _longest_run(a: Vector, b: Vector, c: Vector, d: Vector, is_one_run: bool) -> float:
+    a, b, c, d = a * a, b * b, c * c, d * d
+    if is_one_run:
+        return np.sqrt(largest(_run_totals(a + b + c + d)))
+    return np.sqrt(largest(maximum(maximum(_run_totals(a), _run_totals(b)), maximum(_run_totals(c), _run_totals(d)))))
+
+
+@inlined
+def _quantize_block(values: int, line: int, header: int, is_one_run: bool) -> None:
     """First rotates the block by the Hadamard matrix, as its weights were, so that no outlier sets the scale."""
     a, b = hadamard(load(values, 0)), hadamard(load(values, WIDTH))
     c, d = hadamard(load(values, 2 * WIDTH)), hadamard(load(values, 3 * WIDTH))
     a, b, c, d = a + b, a - b, c + d, c - d
     a, b, c, d = a + c, b + d, a - c, b - d
     peaks = maximum(maximum(_reach(a), _reach(b)), maximum(_reach(c), _reach(d)))
-    peak = max(largest(peaks), np.float32(1e-30))
+    peak = max(largest(peaks), np.float32(1e-15))  # its square must not vanish
+    if SUMS_IN_16_BITS:
+        peak = max(peak, _longest_run(a, b, c, d, is_one_run) * np.float32(127 / MAX_RUN_LENGTH))
     factor = np.float32(127) / peak
+    floats_at(header)[0] = peak / np.float32(127)
     sums = splat(0.0)
     for index, part in enumerate((a, b, c, d)):
         levels = nearest_whole(part * factor)
         store_int8(line, index * WIDTH, levels)
         sums = sums + levels
-    floats_at(header)[0] = peak / np.float32(127)
-    words_at(header)[1] = -128 * np.int32(total(sums))  # cancels the offset of weights stored unsigned
+        if SUMS_IN_16_BITS and not is_one_run:
+            _store_start(levels, header + 4 + 4 * index)
+    if is_one_run or not SUMS_IN_16_BITS:
+        _store_start(sums, header + 4)
+
+
+@inlined
+def _store_start(levels: Vector, place: int) -> None:
+    """A run's sums start from what cancels the offset of weights stored unsigned."""
+    if SUMS_IN_16_BITS:
+        totals, starts = _run_totals(levels), shorts_at(place)
+        starts[0], starts[1] = -128 * np.int32(lane(totals, 0)), -128 * np.int32(lane(totals, 2))
+    else:
+        words_at(place)[0] = -128 * np.int32(total(levels))

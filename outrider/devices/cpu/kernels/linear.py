@@ -1,72 +1,99 @@
-"""Packed inputs times weight panels."""
+"""Packed inputs times weight panels.
 
+Memory is fastest when a core reads several far-apart streams at an even pace. So a task's panels form a few
+streams that take short turns, and a group of tiles uses each turn's weights while they are in the first-level cache.
+"""
+
+import functools
+from typing import Any
+
+import numba
 from numba import carray
 
 from outrider.devices.cpu.kernels.compiling import Kernel, inlined, record
-from outrider.devices.cpu.kernels.formats import block_stride, divide_up, rows_per_tile
+from outrider.devices.cpu.kernels.formats import INTEGER_FORMATS, block_stride, divide_up, rows_per_tile
 from outrider.devices.cpu.kernels.isa import ISA, MAX_ROWS, PANEL
 from outrider.devices.cpu.kernels.native import longs_at, pointer
-from outrider.devices.cpu.kernels.tile import call_tile
+from outrider.devices.cpu.kernels.tile import tile, weight_block_bytes
 from outrider.devices.cpu.kernels.vector import WIDTH, load, store
 
 _ARGUMENTS = record(
     "rows "  # address of the row count
-    "inputs tile num_blocks weight_block_bytes "
+    "inputs num_blocks "
     "panels "  # address of each panel, and one more to prefetch
     "task_starts "  # first panel of each task, and the panel count
     "scales "  # of each column, if its weights have one
     "bias out out_stride adds_to_out"
 )
-_NEAR, _FAR, _IN_TURNS = ISA.prefetch_bytes
-MAX_TILES_IN_TURN = ISA.max_tiles_in_turn
-_TURN_BLOCKS = 8  # they stay in the first-level cache for the next tile; fewer, and the calls cost too much
+_NUM_STREAMS, _GROUP_TILES = ISA.num_streams, ISA.group_tiles
+_AHEAD_PER_ROW, _MAX_AHEAD = ISA.prefetch_bytes
+_ROW_BYTES = 4 * PANEL
+_STREAM_BYTES = _GROUP_TILES * MAX_ROWS * _ROW_BYTES
+_WHOLE_PANEL = 1 << 30
+SCRATCH_BYTES = _NUM_STREAMS * _STREAM_BYTES
 
 
-def _linear(address: int, task: int, _num_tasks: int, scratch: int) -> None:
-    op = carray(pointer(address), 1, _ARGUMENTS)[0]
-    num_rows = longs_at(op.rows)[0]
-    if num_rows == 0:
-        return
-    tile_rows = rows_per_tile(num_rows)
-    num_tiles = divide_up(num_rows, tile_rows)
-    stride = block_stride(tile_rows)
-    ahead_stride = divide_up(op.weight_block_bytes, num_tiles)
-    # A few tiles take turns on short runs of a panel, so that they read memory as one steady stream.
-    takes_turns = 1 < num_tiles <= MAX_TILES_IN_TURN
-    run = _TURN_BLOCKS if takes_turns else op.num_blocks
-    reach = _IN_TURNS if takes_turns else _FAR if num_rows == MAX_ROWS else _NEAR
-    panels, task_starts = longs_at(op.panels), longs_at(op.task_starts)
-    for panel in range(task_starts[task], task_starts[task + 1]):
-        # Otherwise they share out the fetching of the next panel, so memory stays busy while they compute.
-        ahead = panels[panel] + reach if num_tiles == 1 or takes_turns else panels[panel + 1]
-        for block in range(0, op.num_blocks, run):
-            num_blocks, weights = min(run, op.num_blocks - block), panels[panel] + block * op.weight_block_bytes
-            for tile in range(num_tiles):
-                first_row = tile * tile_rows
-                count = min(tile_rows, num_rows - first_row)
-                inputs = op.inputs + (tile * op.num_blocks + block) * stride
-                sums = scratch + 4 * PANEL * first_row if takes_turns else scratch
-                call_tile(
-                    op.tile, count, inputs, stride, weights, num_blocks, sums, 4 * PANEL, block, ahead, ahead_stride
-                )
-                ahead += ahead_stride * num_blocks
-                for row in range(count if block + num_blocks == op.num_blocks else 0):
-                    out = op.out + (first_row + row) * op.out_stride
-                    _deliver(sums + 4 * PANEL * row, op.scales, op.bias, out, panel * PANEL, op.adds_to_out)
+@functools.cache
+def linear_kernel(format_: int) -> Kernel:
+    """One for each format, with the tile compiled into it: a call for each turn would cost a fifth of its time."""
+    block_bytes = weight_block_bytes(format_)
+    # Integer sums leave their registers after each block anyway. Others are stored and loaded again for each turn.
+    turn = _WHOLE_PANEL if _NUM_STREAMS == 1 else 1 if format_ in INTEGER_FORMATS else 4
+
+    def linear(address: int, task: int, _num_tasks: int, scratch: int) -> None:
+        op = carray(pointer(address), 1, _ARGUMENTS)[0]
+        num_rows, task_starts = longs_at(op.rows)[0], longs_at(op.task_starts)
+        if num_rows == 0:
+            return
+        start, end = task_starts[task], task_starts[task + 1]
+        stream_length, group_rows = divide_up(end - start, _NUM_STREAMS), _GROUP_TILES * rows_per_tile(num_rows)
+        for leader in range(start, start + stream_length):
+            for first_row in range(0, num_rows, group_rows):
+                rows, panels = range(first_row, min(first_row + group_rows, num_rows)), (leader, end, stream_length)
+                _multiply(format_, block_bytes, turn, op, num_rows, rows, panels, scratch)
+                for stream, panel in enumerate(range(leader, end, stream_length)):
+                    _deliver(op, scratch + stream * _STREAM_BYTES, rows, panel)
+
+    return Kernel(linear, _ARGUMENTS, variant=str(format_))
+
+
+@numba.njit(inline="always")  # so that the first three arguments stay constants
+def _multiply(
+    format_: int, block_bytes: int, turn: int, op: Any, num_rows: int, rows: range, panels: Any, scratch: int
+) -> None:
+    """A group of rows times a panel of each stream."""
+    num_blocks, addresses, (leader, end, stream_length) = op.num_blocks, longs_at(op.panels), panels
+    tile_rows, first_row, count = rows_per_tile(num_rows), rows.start, rows.stop - rows.start
+    stride, first_tile = block_stride(tile_rows), first_row // tile_rows
+    inputs = op.inputs + first_tile * num_blocks * stride
+    reach, ahead_stride = min(_AHEAD_PER_ROW * count, _MAX_AHEAD), divide_up(block_bytes, divide_up(count, tile_rows))
+    if _NUM_STREAMS == 1 and num_rows > tile_rows:  # the tiles share out the fetching of the next panel
+        ahead_stride = divide_up(block_bytes, divide_up(num_rows, tile_rows))
+        reach = addresses[leader + 1] - addresses[leader] + first_tile * num_blocks * ahead_stride
+    for block in range(0, num_blocks, turn):
+        length, panel, sums = 1 if turn == 1 else min(turn, num_blocks - block), leader, scratch
+        while panel < end:
+            weights = addresses[panel] + block * block_bytes
+            source, ahead, row = inputs + block * stride, weights + reach, 0
+            while row < count:
+                height, out = min(tile_rows, count - row), sums + row * _ROW_BYTES
+                tile(format_, height, source, stride, weights, length, out, _ROW_BYTES, block, ahead, ahead_stride)
+                source, ahead, row = source + num_blocks * stride, ahead + length * ahead_stride, row + tile_rows
+            panel, sums = panel + stream_length, sums + _STREAM_BYTES
 
 
 @inlined
-def _deliver(sums: int, scales: int, bias: int, out: int, first_column: int, adds_to_out: int) -> None:
-    for index in range(0, PANEL, WIDTH):
-        column = first_column + index
-        result = load(sums, index)
-        if scales:
-            result = result * load(scales, column)
-        if bias:
-            result = result + load(bias, column)
-        if adds_to_out:
-            result = result + load(out, column)
-        store(out, column, result)
-
-
-LINEAR = Kernel(_linear, _ARGUMENTS)
+def _deliver(op: Any, sums: int, rows: range, panel: int) -> None:
+    scales, bias, adds_to_out = op.scales, op.bias, op.adds_to_out
+    for row in rows:
+        out = op.out + row * op.out_stride
+        for index in range(0, PANEL, WIDTH):
+            column = panel * PANEL + index
+            result = load(sums, (row - rows.start) * PANEL + index)
+            if scales:
+                result = result * load(scales, column)
+            if bias:
+                result = result + load(bias, column)
+            if adds_to_out:
+                result = result + load(out, column)
+            store(out, column, result)

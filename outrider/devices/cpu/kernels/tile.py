@@ -8,14 +8,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from outrider.devices.cpu.kernels import formats, palette
+from outrider.devices.cpu.kernels.avx2_block import Avx2Block
 from outrider.devices.cpu.kernels.compiling import compile_native
-from outrider.devices.cpu.kernels.formats import BLOCK_HEADER, BLOCK_STEPS, LINE
-from outrider.devices.cpu.kernels.isa import HAS_AVX2, HAS_INT8_DOT, LANES, MAX_ROWS, PANEL
+from outrider.devices.cpu.kernels.formats import BLOCK_HEADER, BLOCK_STEPS, LINE, ROW_HEADER
+from outrider.devices.cpu.kernels.isa import HAS_AVX2, HAS_INT8_DOT, HAS_INT16_DOT, LANES, MAX_ROWS, PANEL
 from outrider.devices.cpu.kernels.native import F32, I8, I16, I32, I64, caller, emit_prefetch, instruction
 from outrider.devices.cpu.kernels.vector import emit_fma, emit_splat
 
@@ -37,7 +38,7 @@ def weight_block_bytes(format_: int) -> int:
     """An int8 block ends with a float32 scale for each column."""
     if format_ == formats.PALETTE_DOT:
         return palette.BLOCK_BYTES
-    return BLOCK_STEPS * step_bytes(format_) + (4 * PANEL if format_ == formats.INT8_DOT else 0)
+    return BLOCK_STEPS * step_bytes(format_) + (4 * PANEL if format_ in formats.INT8_FORMATS else 0)
 
 
 class _TileEmitter:
@@ -60,17 +61,22 @@ class _TileEmitter:
                 b.add(inputs, b.mul(block.index, input_stride)),
                 b.add(weights, b.mul(block.index, I64(weight_block_bytes(self.format)))),
                 b.add(ahead, b.mul(block.index, ahead_stride)),
-                b.udiv(ahead_stride, I64(BLOCK_STEPS // _UNROLL)),
+                ahead_stride,
             )
         if self.format not in formats.INTEGER_FORMATS:
             self._store_sums(out, out_stride)
 
     def _emit_block(self, inputs: ir.Value, weights: ir.Value, ahead: ir.Value, ahead_stride: ir.Value) -> None:
         b = self.b
-        steps = functools.partial(self._emit_steps, inputs, ahead, ahead_stride)
+        steps = functools.partial(self._emit_steps, inputs, ahead, b.udiv(ahead_stride, I64(BLOCK_STEPS // _UNROLL)))
         if self.format in formats.INTEGER_FORMATS:
-            sums = self._start_integer_sums(inputs)
-            steps(sums, functools.partial(self._load_weights, weights))
+            if HAS_INT16_DOT:
+                block = Avx2Block(b, len(self.cells) // 2, inputs, weights)
+                sums = block.sums(self.format, weight_block_bytes(self.format) // LINE, ahead, ahead_stride)
+            else:
+                places = self._start_int8_sums(inputs)
+                steps(places, functools.partial(self._load_weights, weights))
+                sums = {cell: b.load(place) for cell, place in places.items()}
             self._add_scaled(sums, inputs, b.add(weights, I64(BLOCK_STEPS * step_bytes(self.format))))
         elif self.format == formats.PALETTE_DOT:
             is_elsewhere = b.icmp_signed(
@@ -145,15 +151,10 @@ class _TileEmitter:
         b = self.b
         if self.format in (formats.BFLOAT16_DOT, formats.PALETTE_DOT):
             return self._assembly("vdpbf16ps $3, $2, $0", "=v,0,v,v", sums, weights, value)
-        if self.format == formats.INT16_DOT:
-            return b.add(sums, self._assembly("vpmaddwd $2, $1, $0", "=x,x,x", weights, value))
         if self.format != formats.INT8_DOT:
             return emit_fma(b, b.bitcast(value, _FLOATS), b.bitcast(weights, _FLOATS), sums)
         if HAS_INT8_DOT:
             return self._assembly("vpdpbusd $3, $2, $0", "=v,0,v,v", sums, weights, value)
-        if HAS_AVX2:  # the inputs were scaled so that no pair of products saturates
-            pairs = self._assembly("vpmaddubsw $2, $1, $0", "=x,x,x", weights, value)
-            return b.add(sums, self._assembly("vpmaddwd $2, $1, $0", "=x,x,x", pairs, _INTS(0x10001)))
         narrow, wide = ir.VectorType(I8, 4 * LANES), ir.VectorType(I32, 4 * LANES)
         products = b.mul(b.sext(b.bitcast(value, narrow), wide), b.zext(b.bitcast(weights, narrow), wide))
         for first in range(4):
@@ -165,21 +166,19 @@ class _TileEmitter:
         function_type = ir.FunctionType(operands[0].type, [operand.type for operand in operands])
         return self.b.call(ir.InlineAsm(function_type, text, constraints), operands, attrs=("readnone", "nounwind"))
 
-    def _start_integer_sums(self, header: ir.Value) -> _Sums:
+    def _start_int8_sums(self, header: ir.Value) -> _Sums:
         def start(row: int) -> ir.Value:
-            if self.format == formats.INT16_DOT:
-                return _INTS(None)
-            return emit_splat(self.b, self._load(header, 8 * row + 4, I32), LANES)
+            return emit_splat(self.b, self._load(header, ROW_HEADER * row + 4, I32), LANES)
 
         return {(row, half): cgutils.alloca_once_value(self.b, start(row)) for row, half in self.cells}
 
     def _add_scaled(self, integer_sums: _Sums, header: ir.Value, scales: ir.Value) -> None:
         b = self.b
         for row, half in self.cells:
-            by_column = b.sitofp(b.load(integer_sums[row, half]), _FLOATS)
-            if self.format == formats.INT8_DOT:
+            by_column = b.sitofp(integer_sums[row, half], _FLOATS)
+            if self.format in formats.INT8_FORMATS:
                 by_column = b.fmul(by_column, self._load(scales, 4 * LANES * half, _FLOATS))
-            row_scale = emit_splat(b, self._load(header, 8 * row, F32), LANES)
+            row_scale = emit_splat(b, self._load(header, ROW_HEADER * row, F32), LANES)
             b.store(emit_fma(b, by_column, row_scale, b.load(self.sums[row, half])), self.sums[row, half])
 
     def _columns(self) -> list[int]:
@@ -214,7 +213,8 @@ class _TileEmitter:
 
 
 @instruction(types.void, *[types.int64] * (1 + _NUM_ARGUMENTS))
-def _tile(builder: ir.IRBuilder, format_: ir.Constant, num_rows: ir.Value, *arguments: ir.Value) -> None:
+def tile(builder: ir.IRBuilder, format_: ir.Constant, num_rows: ir.Value, *arguments: ir.Value) -> None:
+    """For a format that is known when compiling. `tile_function` names the arguments."""
     for count in range(1, MAX_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", num_rows, I64(count))):
             _TileEmitter(builder, format_.constant, count).emit(*arguments)
@@ -224,7 +224,7 @@ def _tile(builder: ir.IRBuilder, format_: ir.Constant, num_rows: ir.Value, *argu
 def tile_function(format_: int) -> Any:
     """The compiled tile for a weight format. Call its `address` with `call_tile`."""
 
-    def tile(
+    def callable_tile(
         num_rows: int,
         inputs: int,
         input_stride: int,  # bytes between blocks
@@ -236,9 +236,6 @@ def tile_function(format_: int) -> Any:
         ahead: int,  # memory to prefetch meanwhile
         ahead_stride: int,  # bytes of it for each block
     ) -> None:
-        _tile(
-            format_, num_rows, inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride
-        )
+        tile(format_, num_rows, inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride)
 
-    binding.initialize_native_asmparser()
-    return compile_native(tile, variant=str(format_))
+    return compile_native(callable_tile, variant=str(format_))

@@ -164,7 +164,13 @@ def _emit_partners(builder: ir.IRBuilder, x: ir.Value, bit: int) -> ir.Value:
     return builder.shuffle_vector(x, x, _INTS([lane ^ bit for lane in range(WIDTH)]))
 
 
-swap_neighbours = instruction(vector, vector)(lambda builder, x: _emit_partners(builder, x, 1))
+@instruction(vector, vector, types.int64)
+def partners(builder: ir.IRBuilder, x: ir.Value, bit: ir.Constant) -> ir.Value:
+    """Swaps the lanes whose numbers differ in `bit`."""
+    return _emit_partners(builder, x, bit.constant)
+
+
+lane = instruction(types.float32, vector, types.int32)(lambda builder, x, index: builder.extract_element(x, index))
 
 
 @instruction(vector, vector)

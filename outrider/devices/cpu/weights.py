@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from outrider.devices.cpu.kernels import formats, palette
-from outrider.devices.cpu.kernels.formats import BLOCK_STEPS, round_up
+from outrider.devices.cpu.kernels.formats import round_up
 from outrider.devices.cpu.kernels.isa import PANEL
 from outrider.devices.cpu.kernels.tile import weight_block_bytes
 from outrider.devices.cpu.memory import Arena
@@ -17,7 +17,7 @@ _INVERSE_HADAMARD = torch.tensor([[(-1) ** (i & j).bit_count() / 64 for i in ran
 
 def pack_panels(weight: Tensor, format_: int, arena: Arena) -> tuple[np.ndarray, np.ndarray | None]:
     """[outputs, inputs] -> bytes [panels, blocks, block], zero-padded both ways, and any scales of whole outputs."""
-    block_values = BLOCK_STEPS * formats.VALUES_PER_STEP[format_]
+    block_values = formats.BLOCK_VALUES[format_]
     width, depth = round_up(weight.shape[0], PANEL), round_up(weight.shape[1], block_values)
     panels = arena.zeros((width // PANEL, depth // block_values, weight_block_bytes(format_)), np.uint8)
     output_scales = []
@@ -39,14 +39,15 @@ def pack_panels(weight: Tensor, format_: int, arena: Arena) -> tuple[np.ndarray,
         if format_ == formats.PALETTE_DOT:
             _compress(in_order.contiguous().numpy(), out.numpy(), arena)
         else:
-            out.view(step).unflatten(2, (BLOCK_STEPS, PANEL)).copy_(in_order)
+            out.view(step).unflatten(2, (-1, PANEL)).copy_(in_order)
     return panels, torch.cat(output_scales).numpy() if output_scales else None
 
 
 def _to_fixed_point(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A power of two scales each output, so a bfloat16 weight of at least 1/128 of its largest stays exact."""
+    """A power of two scales each output, so its larger bfloat16 weights stay exact."""
     weight = weight.float()
-    peaks = weight.abs().amax(1).clamp_(min=1e-30)
+    lengths = weight.unflatten(1, (-1, formats.BLOCK_VALUES[formats.INT16_DOT])).norm(dim=2).amax(1)
+    peaks = weight.abs().amax(1).maximum(lengths * (2**15 / formats.MAX_WEIGHTS_LENGTH)).clamp_(min=1e-15)
     scales = torch.ldexp(torch.ones_like(peaks), peaks.frexp().exponent - 15)
     return weight.div_(scales[:, None]).round_().to(torch.int16), scales.where(peaks.isfinite(), torch.nan)
 

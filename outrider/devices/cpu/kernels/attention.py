@@ -163,7 +163,7 @@ def _attend_tile(op: Any, sequence: Any, positions: int, kv_head: int, first: in
     first_page = max(0, lowest + 1 - op.window) // PAGE_TOKENS if op.window else 0
     num_pages = divide_up(end, PAGE_TOKENS) - first_page
 
-    head_bytes, stride = 4 * op.padded_head_size, block_stride(count)
+    head_bytes, stride = 4 * op.padded_head_size, block_stride(FLOAT32, count)  # and as for any key format
     key_blocks = count_blocks(op.key_format, op.padded_head_size)
     score_stride = 4 * num_pages * PAGE_TOKENS
     head = scratch + LINE  # the first line holds each row's denominator

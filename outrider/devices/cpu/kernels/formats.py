@@ -2,7 +2,7 @@
 
 Weights lie in panels of PANEL columns, each laid out [depth][column], where a step along the depth holds as
 many values as one multiply instruction takes. Inputs lie in tiles of up to MAX_ROWS rows, each laid out
-[block][row], where a block is the 16 steps of a row that fill one cache line.
+[block][row], where a block is a row's values for 16 steps, which fill one cache line. INT16_DOT has 32.
 """
 
 import numpy as np
@@ -41,10 +41,14 @@ INTEGER_FORMATS = (INT16_DOT, *INT8_FORMATS)  # a block is summed exactly, and t
 LINE = 64
 BLOCK_STEPS = 16
 BLOCK_HEADER = 2 * LINE  # before a block's rows: for integers, a ROW_HEADER for each of them
-MAX_BLOCK_VALUES = BLOCK_STEPS * max(VALUES_PER_STEP)
+BLOCK_VALUES = (16, 16, 16, 32, 32, 64, 64, 64)
+MAX_BLOCK_VALUES = max(BLOCK_VALUES)
+
+# No sum of products exceeds the product of its operands' lengths. For a block of INT16_DOT, that must fit in 31 bits.
+MAX_WEIGHTS_LENGTH, MAX_INPUTS_LENGTH = 98000, 21900  # before rounding, which can add 4
 
 # AVX2 sums int8 products in 16 bits, for a run of steps at a time: one sum takes the first two values of each step,
-# and another the last two. No such sum exceeds the product of its operands' lengths, and 181**2 < 2**15.
+# and another the last two. Both operands' lengths stay within 181, since 181**2 < 2**15.
 SUMS_IN_16_BITS = HAS_INT16_DOT
 RUN_STEPS = {INT8_DOT: 4, ROUGH_INT8_DOT: BLOCK_STEPS}
 MAX_RUN_LENGTH = 178  # before rounding, which can add nearly 3
@@ -57,7 +61,9 @@ def round_up(value: int, multiple: int) -> int:
 
 def packed_input_bytes(num_rows: int, depth: int) -> int:
     """Enough for any format."""
-    return -(-num_rows // MAX_ROWS) * -(-depth // BLOCK_STEPS) * (BLOCK_HEADER + MAX_ROWS * LINE)
+    return (
+        -(-num_rows // MAX_ROWS) * round_up(depth, MAX_BLOCK_VALUES) // BLOCK_STEPS * (BLOCK_HEADER + MAX_ROWS * LINE)
+    )
 
 
 @inlined
@@ -67,7 +73,7 @@ def divide_up(value: int, divisor: int) -> int:
 
 @inlined
 def count_blocks(format_: int, depth: int) -> int:
-    return divide_up(depth, BLOCK_STEPS * VALUES_PER_STEP[format_])
+    return divide_up(depth, BLOCK_VALUES[format_])
 
 
 @inlined
@@ -77,8 +83,14 @@ def rows_per_tile(num_rows: int) -> int:
 
 
 @inlined
-def block_stride(tile_rows: int) -> int:
-    return BLOCK_HEADER + tile_rows * LINE
+def row_bytes(format_: int) -> int:
+    """Of a block of inputs."""
+    return 4 * BLOCK_VALUES[format_] // VALUES_PER_STEP[format_]
+
+
+@inlined
+def block_stride(format_: int, tile_rows: int) -> int:
+    return BLOCK_HEADER + tile_rows * row_bytes(format_)
 
 
 @inlined
@@ -86,11 +98,11 @@ def pack_row(values: int, format_: int, num_blocks: int, tile: int, stride: int,
     """Writes float32 `values`, zero-padded to whole blocks, as one row of an input tile."""
     for block in range(num_blocks):
         header = tile + block * stride
-        line = header + BLOCK_HEADER + row * LINE
+        line = header + BLOCK_HEADER + row * row_bytes(format_)
         if format_ in INT8_FORMATS:
             _quantize_block(values + block * 4 * LINE, line, header + ROW_HEADER * row, format_ == ROUGH_INT8_DOT)
         elif format_ == INT16_DOT:
-            _round_block(values + block * 2 * LINE, line, header + ROW_HEADER * row)
+            _round_block(values + block * 4 * LINE, line, header + ROW_HEADER * row)
         elif format_ in (BFLOAT16_DOT, PALETTE_DOT):
             store_bfloat16(line, 0, load(values, 2 * block * WIDTH))
             store_bfloat16(line, WIDTH, load(values, (2 * block + 1) * WIDTH))
@@ -100,13 +112,10 @@ def pack_row(values: int, format_: int, num_blocks: int, tile: int, stride: int,
 
 @inlined
 def _round_block(values: int, line: int, header: int) -> None:
-    """The levels' sizes add up to less than 2**16, so no sum of products with 16-bit weights overflows."""
-    a, b = load(values, 0), load(values, WIDTH)
-    size, peak = total(absolute(a) + absolute(b)), largest(maximum(absolute(a), absolute(b)))
-    # `size` differs from itself if it is NaN, which `max` would lose and the scale must pass on.
-    scale = (max(size, 2 * peak) + np.float32(1e-30)) / np.float32(65500) if size == size else size
-    store_int16(line, 0, nearest_whole(a / scale))
-    store_int16(line, WIDTH, nearest_whole(b / scale))
+    a, b, c, d = load(values, 0), load(values, WIDTH), load(values, 2 * WIDTH), load(values, 3 * WIDTH)
+    scale = np.sqrt(total(a * a + b * b + c * c + d * d) + np.float32(1e-30)) / np.float32(MAX_INPUTS_LENGTH)
+    for index, part in enumerate((a, b, c, d)):
+        store_int16(line, index * WIDTH, nearest_whole(part / scale))
     floats_at(header)[0] = scale
 
 

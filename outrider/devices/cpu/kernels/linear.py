@@ -64,7 +64,7 @@ def _multiply(
     """A group of rows times a panel of each stream."""
     num_blocks, addresses, (leader, end, stream_length) = op.num_blocks, longs_at(op.panels), panels
     tile_rows, first_row, count = rows_per_tile(num_rows), rows.start, rows.stop - rows.start
-    stride, first_tile = block_stride(tile_rows), first_row // tile_rows
+    stride, first_tile = block_stride(format_, tile_rows), first_row // tile_rows
     inputs = op.inputs + first_tile * num_blocks * stride
     reach, ahead_stride = min(_AHEAD_PER_ROW * count, _MAX_AHEAD), divide_up(block_bytes, divide_up(count, tile_rows))
     if _NUM_STREAMS == 1 and num_rows > tile_rows:  # the tiles share out the fetching of the next panel

@@ -60,7 +60,7 @@ def _rowwise(address: int, task: int, num_tasks: int, scratch: int) -> None:
                 copy(scratch, op.out + row * op.out_stride + offset, op.width)
             else:
                 tile_rows, num_blocks = rows_per_tile(num_rows), count_blocks(op.format, op.width)
-                stride = block_stride(tile_rows)
+                stride = block_stride(op.format, tile_rows)
                 tile = op.out + row // tile_rows * num_blocks * stride
                 pack_row(scratch, op.format, num_blocks, tile, stride, row % tile_rows)
 

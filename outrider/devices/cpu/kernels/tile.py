@@ -38,7 +38,9 @@ def weight_block_bytes(format_: int) -> int:
     """An int8 block ends with a float32 scale for each column."""
     if format_ == formats.PALETTE_DOT:
         return palette.BLOCK_BYTES
-    return BLOCK_STEPS * step_bytes(format_) + (4 * PANEL if format_ in formats.INT8_FORMATS else 0)
+    return PANEL * (
+        formats.BLOCK_VALUES[format_] * formats.WEIGHT_BYTES[format_] + 4 * (format_ in formats.INT8_FORMATS)
+    )
 
 
 class _TileEmitter:
@@ -71,8 +73,8 @@ class _TileEmitter:
         steps = functools.partial(self._emit_steps, inputs, ahead, b.udiv(ahead_stride, I64(BLOCK_STEPS // _UNROLL)))
         if self.format in formats.INTEGER_FORMATS:
             if HAS_INT16_DOT:
-                block = Avx2Block(b, len(self.cells) // 2, inputs, weights)
-                sums = block.sums(self.format, weight_block_bytes(self.format) // LINE, ahead, ahead_stride)
+                block = Avx2Block(b, self.format, len(self.cells) // 2, inputs, weights)
+                sums = block.sums(weight_block_bytes(self.format) // LINE, ahead, ahead_stride)
             else:
                 places = self._start_int8_sums(inputs)
                 steps(places, functools.partial(self._load_weights, weights))

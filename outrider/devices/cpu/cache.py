@@ -11,7 +11,6 @@ from outrider.devices.cpu.kernels import attention, formats
 from outrider.devices.cpu.kernels.attention import PAGE_TOKENS
 from outrider.devices.cpu.kernels.isa import PANEL
 from outrider.devices.cpu.kernels.program import Call, Program, Team
-from outrider.devices.cpu.kernels.tile import tile_function
 from outrider.devices.cpu.layers import as_rows
 from outrider.devices.cpu.memory import zero_pages
 from outrider.models.backend import AttentionSpec
@@ -62,7 +61,6 @@ class CpuCache:
     def calls(self, layer: int, **arguments: Any) -> list[Call]:
         spec, padded_size = self.layers[layer], _padded_head_size(self.layers)
         page_bytes = _page_bytes(self.layers, self._key_format)
-        value_format = formats.FLOAT32 if self._key_format == formats.FLOAT32 else formats.BFLOAT16
         arguments |= {
             "batch": self._batch,
             "num_heads": spec.num_heads,
@@ -73,8 +71,6 @@ class CpuCache:
             "block_bytes": block_bytes(self.layers, self._key_format),
             "page_bytes": page_bytes,
             "key_format": self._key_format,
-            "key_tile": tile_function(self._key_format).address,
-            "value_tile": tile_function(value_format).address,
             "window": spec.window,
             "scale": spec.scale,
             "softcap": spec.softcap,
@@ -82,7 +78,9 @@ class CpuCache:
         scratch_bytes, num_threads = attention.scratch_bytes(padded_size, self._max_slots), self._team.num_threads
         return [
             Call(attention.REMEMBER, num_threads, scratch_bytes, **arguments),
-            Call(attention.ATTEND, _TASKS_PER_THREAD * num_threads, scratch_bytes, **arguments),
+            Call(
+                attention.attend_kernel(self._key_format), _TASKS_PER_THREAD * num_threads, scratch_bytes, **arguments
+            ),
         ]
 
     def begin(self, batch: FlatBatch) -> None:

@@ -5,12 +5,13 @@ each token, values with a step for each token. Values are therefore summed in or
 token adds an exact zero, so a row gets the same bits wherever its ancestors lie.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 from numba import carray
 
-from outrider.devices.cpu.kernels.compiling import Kernel, inlined, record
+from outrider.devices.cpu.kernels.compiling import Kernel, inlined, record, specialized
 from outrider.devices.cpu.kernels.formats import (
     BFLOAT16,
     BLOCK_HEADER,
@@ -27,7 +28,7 @@ from outrider.devices.cpu.kernels.formats import (
 )
 from outrider.devices.cpu.kernels.isa import MAX_ROWS, PANEL
 from outrider.devices.cpu.kernels.native import floats_at, longs_at, pointer, shorts_at, words_at
-from outrider.devices.cpu.kernels.tile import call_tile
+from outrider.devices.cpu.kernels.tile import tile
 from outrider.devices.cpu.kernels.vector import (
     WIDTH,
     absolute,
@@ -57,7 +58,7 @@ _ARGUMENTS = record(
     "batch queries query_stride keys key_stride values value_stride out out_stride "
     "num_heads num_kv_heads head_size padded_head_size "
     "pages "  # this layer's first page in block 0
-    "block_bytes page_bytes key_format key_tile value_tile "
+    "block_bytes page_bytes key_format "
     "rotations "  # [position][cosines, sines], if queries and keys are still to be rotated
     "window",
     floats="scale softcap",
@@ -73,6 +74,14 @@ def scratch_bytes(padded_head_size: int, max_slots: int) -> int:
 @inlined
 def _page(op: Any, sequence: Any, index: int, kv_head: int) -> int:
     return op.pages + longs_at(sequence.blocks)[index] * op.block_bytes + kv_head * op.page_bytes
+
+
+@inlined
+def _half_page(op: Any, sequence: Any, first_page: int, num_pages: int, kv_head: int, index: int) -> int:
+    """For prefetching, in the order of reading: a head's keys, its values, and then the next head's keys."""
+    num_halves = np.uint32(index) // np.uint32(num_pages)
+    page = _page(op, sequence, first_page + index - num_halves * num_pages, kv_head)
+    return page + num_halves * (op.page_bytes // 2)
 
 
 @inlined
@@ -137,24 +146,46 @@ def _store_value(op: Any, value: int, page: int, token: int) -> None:
             store_bfloat16(page, place, x)
 
 
-def _attend(address: int, task: int, num_tasks: int, scratch: int) -> None:
+@functools.cache
+def attend_kernel(key_format: int) -> Kernel:
+    value_format = FLOAT32 if key_format == FLOAT32 else BFLOAT16
+
+    def attend(address: int, task: int, num_tasks: int, scratch: int) -> None:
+        _attend(key_format, value_format, carray(pointer(address), 1, _ARGUMENTS)[0], task, num_tasks, scratch)
+
+    return Kernel(attend, _ARGUMENTS, variant=str(key_format))
+
+
+@specialized
+def _attend(key_format: int, value_format: int, op: Any, task: int, num_tasks: int, scratch: int) -> None:
     """Queries that share a key head go through the tile together, so they read each page once."""
-    op = carray(pointer(address), 1, _ARGUMENTS)[0]
     batch = carray(pointer(op.batch), 1, BATCH)[0]
-    item = 0
+    first_item = 0
     for sequence in carray(pointer(batch.sequences), batch.num_sequences, SEQUENCE):
         num_queries = sequence.num_rows * (op.num_heads // op.num_kv_heads)
         tile_rows = rows_per_tile(num_queries)
-        for kv_head in range(op.num_kv_heads):
-            for first in range(0, num_queries, tile_rows):
-                if item % num_tasks == task:
-                    count = min(tile_rows, num_queries - first)
-                    _attend_tile(op, sequence, batch.positions, kv_head, first, count, scratch)
-                item += 1
+        num_tiles = divide_up(num_queries, tile_rows)
+        # A task gets neighbouring items, so that a head's later tiles find its pages in the core's own cache.
+        num_items, share = op.num_kv_heads * num_tiles, (task + first_item) % num_tasks
+        for item in range(divide_up(share * num_items, num_tasks), divide_up((share + 1) * num_items, num_tasks)):
+            kv_head, first = item // num_tiles, item % num_tiles * tile_rows
+            count = min(tile_rows, num_queries - first)
+            _attend_tile(key_format, value_format, op, sequence, batch.positions, kv_head, first, count, scratch)
+        first_item += num_items
 
 
-@inlined
-def _attend_tile(op: Any, sequence: Any, positions: int, kv_head: int, first: int, count: int, scratch: int) -> None:
+@specialized
+def _attend_tile(
+    key_format: int,
+    value_format: int,
+    op: Any,
+    sequence: Any,
+    positions: int,
+    kv_head: int,
+    first: int,
+    count: int,
+    scratch: int,
+) -> None:
     group = op.num_heads // op.num_kv_heads
     first_slot = sequence.num_slots - sequence.num_rows
     end = first_slot + (first + count - 1) // group + 1
@@ -163,8 +194,8 @@ def _attend_tile(op: Any, sequence: Any, positions: int, kv_head: int, first: in
     first_page = max(0, lowest + 1 - op.window) // PAGE_TOKENS if op.window else 0
     num_pages = divide_up(end, PAGE_TOKENS) - first_page
 
-    head_bytes, stride = 4 * op.padded_head_size, block_stride(FLOAT32, count)  # and as for any key format
-    key_blocks = count_blocks(op.key_format, op.padded_head_size)
+    head_bytes, stride = 4 * op.padded_head_size, block_stride(key_format, count)
+    key_blocks = count_blocks(key_format, op.padded_head_size)
     score_stride = 4 * num_pages * PAGE_TOKENS
     head = scratch + LINE  # the first line holds each row's denominator
     sums = head + 2 * head_bytes
@@ -176,18 +207,16 @@ def _attend_tile(op: Any, sequence: Any, positions: int, kv_head: int, first: in
         row, head_index = sequence.first_row + (first + index) // group, kv_head * group + (first + index) % group
         source = op.queries + row * op.query_stride + 4 * op.head_size * head_index
         _read_head(op, source, longs_at(positions)[row], op.scale, head)
-        pack_row(head, op.key_format, key_blocks, queries, stride, index)
+        pack_row(head, key_format, key_blocks, queries, stride, index)
 
     panel_bytes = op.page_bytes // 2 // (PAGE_TOKENS // PANEL)
     for index in range(num_pages):
         page = _page(op, sequence, first_page + index, kv_head)
-        # Fetch the next keys meanwhile, and after the last ones the first values.
-        ahead = _page(op, sequence, first_page + (index + 1) % num_pages, kv_head)
-        ahead += op.page_bytes // 2 if index + 1 == num_pages else 0
+        ahead = _half_page(op, sequence, first_page, num_pages, kv_head, index + 1)
         for panel in range(PAGE_TOKENS // PANEL):
             out, at = scores + 4 * (index * PAGE_TOKENS + panel * PANEL), panel * panel_bytes
-            call_tile(
-                op.key_tile,
+            tile(
+                key_format,
                 count,
                 queries,
                 stride,
@@ -224,12 +253,12 @@ def _attend_tile(op: Any, sequence: Any, positions: int, kv_head: int, first: in
     panel_bytes = op.page_bytes // 2 // num_panels
     for index in range(num_pages):
         page = _page(op, sequence, first_page + index, kv_head) + op.page_bytes // 2
-        ahead = _page(op, sequence, first_page + min(index + 1, num_pages - 1), kv_head) + op.page_bytes // 2
+        ahead = _half_page(op, sequence, first_page, num_pages, kv_head, num_pages + index + 1)
         inputs = weights + index * value_blocks * stride
         for panel in range(num_panels):
             out, at = sums + 4 * PANEL * panel, panel * panel_bytes
-            call_tile(
-                op.value_tile,
+            tile(
+                value_format,
                 count,
                 inputs,
                 stride,
@@ -280,4 +309,3 @@ def _exponentiate(scores: int, count: int, line: int, stride: int) -> float:
 
 
 REMEMBER = Kernel(_remember, _ARGUMENTS)
-ATTEND = Kernel(_attend, _ARGUMENTS)

@@ -16,19 +16,13 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 _FINGERPRINT = f"{ISA.name}_{hashlib.sha256(_SOURCES).hexdigest()[:12]}"
 
 inlined = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+specialized = numba.njit(inline="always")  # inlined before types are found, so that a constant argument stays one
 
 
 def cached(function: Callable[..., Any], variant: str = "") -> Callable[..., Any]:
     """Numba names a cache after its function and misses edits to other files, so the name carries their hash."""
     function.__qualname__ = f"{function.__name__}{variant}_{_FINGERPRINT}"
     return function
-
-
-def compile_native(function: Callable[..., None], variant: str = "") -> Any:
-    """A C function of 64-bit integers, for other kernels to call by its `address`."""
-    binding.initialize_native_asmparser()
-    signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
-    return numba.cfunc(signature, cache=True, error_model="numpy")(cached(function, variant))
 
 
 class Kernel:
@@ -41,7 +35,10 @@ class Kernel:
 
     @functools.cached_property
     def native(self) -> Any:
-        return compile_native(self._function, self._variant)
+        """A C function, for a program to call by its `address`."""
+        binding.initialize_native_asmparser()
+        compile_ = numba.cfunc(numba.void(*[numba.int64] * 4), cache=True, error_model="numpy")
+        return compile_(cached(self._function, self._variant))
 
 
 def record(integers: str, floats: str = "") -> np.dtype:

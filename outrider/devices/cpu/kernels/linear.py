@@ -7,10 +7,9 @@ streams that take short turns, and a group of tiles uses each turn's weights whi
 import functools
 from typing import Any
 
-import numba
 from numba import carray
 
-from outrider.devices.cpu.kernels.compiling import Kernel, inlined, record
+from outrider.devices.cpu.kernels.compiling import Kernel, inlined, record, specialized
 from outrider.devices.cpu.kernels.formats import INTEGER_FORMATS, block_stride, divide_up, rows_per_tile
 from outrider.devices.cpu.kernels.isa import ISA, MAX_ROWS, PANEL
 from outrider.devices.cpu.kernels.native import longs_at, pointer
@@ -35,7 +34,6 @@ SCRATCH_BYTES = _NUM_STREAMS * _STREAM_BYTES
 
 @functools.cache
 def linear_kernel(format_: int) -> Kernel:
-    """One for each format, with the tile compiled into it: a call for each turn would cost a fifth of its time."""
     block_bytes = weight_block_bytes(format_)
     # Integer sums leave their registers after each block anyway. Others are stored and loaded again for each turn.
     turn = _WHOLE_PANEL if _NUM_STREAMS == 1 else 1 if format_ in INTEGER_FORMATS else 4
@@ -57,7 +55,7 @@ def linear_kernel(format_: int) -> Kernel:
     return Kernel(linear, _ARGUMENTS, variant=str(format_))
 
 
-@numba.njit(inline="always")  # so that the first three arguments stay constants
+@specialized
 def _multiply(
     format_: int, block_bytes: int, turn: int, op: Any, num_rows: int, rows: range, panels: Any, scratch: int
 ) -> None:

@@ -6,7 +6,6 @@ of multiply-adds in depth order, so it has the same bits however many rows share
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -14,20 +13,16 @@ from numba.core import cgutils
 
 from outrider.devices.cpu.kernels import formats, palette
 from outrider.devices.cpu.kernels.avx2_block import Avx2Block
-from outrider.devices.cpu.kernels.compiling import compile_native
 from outrider.devices.cpu.kernels.formats import BLOCK_HEADER, BLOCK_STEPS, LINE, ROW_HEADER
 from outrider.devices.cpu.kernels.isa import HAS_AVX2, HAS_INT8_DOT, HAS_INT16_DOT, LANES, MAX_ROWS, PANEL
-from outrider.devices.cpu.kernels.native import F32, I8, I16, I32, I64, caller, emit_prefetch, instruction
+from outrider.devices.cpu.kernels.native import F32, I8, I16, I32, I64, emit_prefetch, instruction
 from outrider.devices.cpu.kernels.vector import emit_fma, emit_splat
 
 _FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _UNROLL = 2  # steps in a turn of the loop
-_NUM_ARGUMENTS = 10
 
 _Sums = dict[tuple[int, int], ir.Value]  # by row, and half of the panel
 _Reader = Callable[[ir.Value, int], list[ir.Value]]  # the two registers of weights for a turn and a step in it
-
-call_tile = caller(_NUM_ARGUMENTS)
 
 
 def step_bytes(format_: int) -> int:
@@ -214,30 +209,23 @@ class _TileEmitter:
             self.b.store(whole, self._row_place(out, stride, row), align=4)
 
 
-@instruction(types.void, *[types.int64] * (1 + _NUM_ARGUMENTS))
-def tile(builder: ir.IRBuilder, format_: ir.Constant, num_rows: ir.Value, *arguments: ir.Value) -> None:
-    """For a format that is known when compiling. `tile_function` names the arguments."""
+@instruction(types.void, *[types.int64] * 11)
+def tile(
+    builder: ir.IRBuilder,
+    format_: ir.Constant,
+    num_rows: ir.Value,
+    inputs: ir.Value,
+    input_stride: ir.Value,  # bytes between blocks
+    weights: ir.Value,
+    num_blocks: ir.Value,
+    out: ir.Value,
+    out_stride: ir.Value,  # bytes between rows
+    resume: ir.Value,  # whether the sums go on from those in `out`
+    ahead: ir.Value,  # memory to prefetch meanwhile
+    ahead_stride: ir.Value,  # bytes of it for each block
+) -> None:
+    """Compiled into its caller, since a call for each short turn would cost a fifth of the time."""
     for count in range(1, MAX_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", num_rows, I64(count))):
-            _TileEmitter(builder, format_.constant, count).emit(*arguments)
-
-
-@functools.cache
-def tile_function(format_: int) -> Any:
-    """The compiled tile for a weight format. Call its `address` with `call_tile`."""
-
-    def callable_tile(
-        num_rows: int,
-        inputs: int,
-        input_stride: int,  # bytes between blocks
-        weights: int,
-        num_blocks: int,
-        out: int,
-        out_stride: int,  # bytes between rows
-        resume: int,  # whether the sums go on from those in `out`
-        ahead: int,  # memory to prefetch meanwhile
-        ahead_stride: int,  # bytes of it for each block
-    ) -> None:
-        tile(format_, num_rows, inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride)
-
-    return compile_native(callable_tile, variant=str(format_))
+            emitter = _TileEmitter(builder, format_.constant, count)
+            emitter.emit(inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride)

@@ -1,57 +1,71 @@
-"""Learns how often a guess is right, from which drafters made it and how sure they were."""
+"""Learns how often a guess is right, from which drafters made it and how sure they were.
 
-import bisect
+The guesses at one place share a softmax with "none of them". Each drafter adds to the score of a guess that it made:
+a bias, and a multiple of the log odds that it claims. Both are learned as replies go on.
+"""
+
+import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_BIN_EDGES = (0.01, 0.08, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95)
-_PRIOR_WEIGHT = 6.0  # in outcomes
+from outrider.drafters.base import Guess
+
+_LOOKUP_SLOPE_BESIDE_MODEL = 0.3  # a model has read the same text, so a lookup tells little more
+_BIAS_EVIDENCE, _SLOPE_EVIDENCE = 1.0, 100.0  # how firmly the starting weights are held
 _MEMORY = 0.995
+_MIN_ODDS = 1e-3
+
+
+@dataclass(slots=True, eq=False)
+class _Weight:
+    value: float
+    prior_evidence: float
+    evidence: float = 0.0
+
+    def learn(self, gradient: float, curvature: float) -> None:
+        """A Newton step: large while little is known, so that a useless drafter is exposed in a few steps."""
+        self.evidence = _MEMORY * self.evidence + curvature
+        self.value += gradient / (self.prior_evidence + self.evidence)
 
 
 class Estimate(NamedTuple):
-    hit_rate: float  # how often such a guess is right if its parent is
-    prior: float
-    kind: tuple[int, ...]
+    """Of the guesses at one place, by token."""
 
+    hit_rates: dict[int, float]  # how often such a guess is right if its parent is
+    inputs: list[tuple[_Weight, dict[int, float]]]  # what each weight was multiplied by
 
-@dataclass(slots=True)
-class _Outcomes:
-    count: float = 0.0
-    hits: float = 0.0
-    expected_hits: float = 0.0
-
-    def add(self, hit: bool, expected: float) -> None:
-        self.count = _MEMORY * self.count + 1
-        self.hits = _MEMORY * self.hits + hit
-        self.expected_hits = _MEMORY * self.expected_hits + expected
+    def learn(self, right_token: int) -> None:
+        for weight, inputs in self.inputs:
+            mean = sum(self.hit_rates[token] * value for token, value in inputs.items())
+            mean_square = sum(self.hit_rates[token] * value**2 for token, value in inputs.items())
+            weight.learn(gradient=inputs.get(right_token, 0.0) - mean, curvature=mean_square - mean**2)
 
 
 class Calibration:
-    def __init__(self, num_drafters: int) -> None:
-        self._by_kind: dict[tuple[int, ...], _Outcomes] = defaultdict(_Outcomes)
-        self._by_drafter = [_Outcomes() for _ in range(num_drafters)]
+    def __init__(self, model: int | None) -> None:
+        """`model` is the number of the costly drafter."""
+        self._model = model
+        self._weights: dict[tuple[int, bool], tuple[_Weight, _Weight]] = {}
 
-    def trust(self, drafter: int) -> float:
-        """The share of its claimed hits that a drafter gets. It exposes a useless one in a few steps."""
-        outcomes = self._by_drafter[drafter]
-        return min(1.0, (outcomes.hits + 1) / (outcomes.expected_hits + 1))
+    def estimate(self, guesses_by_drafter: Mapping[int, list[Guess]]) -> Estimate:
+        has_model = self._model in guesses_by_drafter
+        scores: dict[int, float] = defaultdict(float)
+        inputs = []
+        for drafter, guesses in guesses_by_drafter.items():
+            bias, slope = self._weights_of(drafter, has_model)
+            rest = max(1 - sum(guess.confidence for guess in guesses), _MIN_ODDS)
+            log_odds = {guess.token: math.log(guess.confidence / rest + _MIN_ODDS) for guess in guesses}
+            inputs += [(bias, dict.fromkeys(log_odds, 1.0)), (slope, log_odds)]
+            for token, value in log_odds.items():
+                scores[token] += bias.value + slope.value * value
+        odds = {token: math.exp(min(score, 30.0)) for token, score in scores.items()}
+        total = 1 + sum(odds.values())
+        return Estimate({token: value / total for token, value in odds.items()}, inputs)
 
-    def estimate(self, confidences: dict[int, float], doubt: float) -> Estimate:
-        """`confidences` is by drafter. `doubt` is how sure the other drafters are of other tokens."""
-        miss = 1.0
-        for drafter, confidence in confidences.items():
-            miss *= 1 - confidence * self.trust(drafter)
-        prior = (1 - miss) * (1 - doubt) / (1 - (1 - miss) * doubt + 1e-9)
-        bins = (bisect.bisect(_BIN_EDGES, confidences.get(drafter, 0.0)) for drafter in range(len(self._by_drafter)))
-        kind = (int(3 * doubt), *bins)
-        outcomes = self._by_kind[kind]
-        hit_rate = prior + (outcomes.hits - outcomes.expected_hits) / (outcomes.count + _PRIOR_WEIGHT)
-        return Estimate(min(max(hit_rate, 0.0), 0.99), prior, kind)
-
-    def learn(self, estimates: list[Estimate], confidences: dict[int, float], hit: bool) -> None:
-        for estimate in estimates:
-            self._by_kind[estimate.kind].add(hit, estimate.prior)
-        for drafter, confidence in confidences.items():
-            self._by_drafter[drafter].add(hit, confidence)
+    def _weights_of(self, drafter: int, has_model: bool) -> tuple[_Weight, _Weight]:
+        if (drafter, has_model) not in self._weights:
+            slope = _LOOKUP_SLOPE_BESIDE_MODEL if has_model and drafter != self._model else 1.0
+            self._weights[drafter, has_model] = _Weight(0.0, _BIAS_EVIDENCE), _Weight(slope, _SLOPE_EVIDENCE)
+        return self._weights[drafter, has_model]

@@ -9,11 +9,9 @@ from outrider.models.logits import Row
 from outrider.models.reduction import Answer, Logits, Question, answer
 from outrider.sched.draft import Support
 
-_NUM_GUESSES = 4
+_NUM_GUESSES = 6
 _NUM_RIVALS = 8  # tokens that a confidence is measured against
 _SUPPORT_SIZE = 32
-# The usual gap between a drafter's logits and its target's, which is what lets a runner-up win.
-_DISAGREEMENT = 0.7
 _RATIO_CONFIDENCE = 0.7  # a constant, so that planning cannot depend on what was drawn
 
 _random = random.Random()
@@ -36,7 +34,7 @@ def _guesses(stream: DraftStream, found: Answer) -> list[Guess]:
     if stream.sampling.by_ratio:
         probs = _softmax(values, 1.0)
         return [Guess(_random.choices(tokens, probs)[0], _RATIO_CONFIDENCE, Support(tokens, probs))]
-    confidences = _softmax(values, (stream.sampling.temperature or 1.0) / _DISAGREEMENT)
+    confidences = _softmax(values, stream.sampling.temperature or 1.0)  # the target's logits differ by about one
     return list(map(Guess, tokens[:_NUM_GUESSES], confidences))
 
 

@@ -29,7 +29,7 @@ class Grower:
         self._drafters = drafters
         self._instant = [(index, drafter) for index, drafter in enumerate(drafters) if not drafter.costs]
         self._model_index = next((index for index, drafter in enumerate(drafters) if drafter.costs), None)
-        self._calibration = Calibration(len(drafters))
+        self._calibration = Calibration(self._model_index)
         self._trees: dict[int, Tree] = {}
         # The hit rates of the model's best two guesses at recent places, by request and over all of them.
         self._recent: dict[int, deque[tuple[float, ...]]] = {}

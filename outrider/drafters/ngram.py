@@ -13,8 +13,10 @@ def as_text(tokens: Sequence[int]) -> str:
     return "".join(map(chr, tokens))
 
 
-def confidence_of_match(length: int) -> float:
-    return length / (length + 2.5)
+def confidence_of_match(length: int, agreement: float = 1.0) -> float:
+    """`agreement` is the share of such matches that went on alike. Fitted to chat, code and editing replies."""
+    odds = 0.6 * length**1.1 * agreement**1.5
+    return odds / (1 + odds)
 
 
 class NgramDrafter(Drafter):
@@ -39,14 +41,17 @@ class NgramDrafter(Drafter):
 
     def _guess(self, text: str) -> list[Guess]:
         """The latest of the longest matches. Each search goes on backwards from the last, for a longer one."""
-        guesses, length, limit = [], self._min_length - 1, len(text) - 1
+        follower, length, limit = None, self._min_length - 1, len(text) - 1
         while length < self._max_length and (start := text.rfind(text[-length - 1 :], 0, limit)) >= 0:
             limit = start + length + 1
             length += 1
             while length < min(self._max_length, limit) and text[limit - length - 1] == text[-length - 1]:
                 length += 1
-            guesses = [Guess(ord(text[limit]), confidence_of_match(length))]
-        return guesses
+            follower = text[limit]
+        if follower is None:
+            return []
+        num_alike, num_matches = text.count(text[-length:] + follower), text.count(text[-length:], 0, -1)
+        return [Guess(ord(follower), confidence_of_match(length, num_alike / num_matches))]
 
 
 def create(spec: DrafterSpec, _load_model: LoadModel) -> Drafter:

@@ -1,5 +1,6 @@
 """One request's candidate guesses in one step."""
 
+import itertools
 from dataclasses import dataclass, field
 
 from outrider.drafters.base import DraftStream, Guess, Path
@@ -11,17 +12,23 @@ from outrider.sched.draft import ROOT, Draft, Support
 class Node:
     path: Path
     parent: "Node | None" = None
-    confidences: dict[int, float] = field(default_factory=dict)  # by the drafters that guessed it
-    estimates: list[Estimate] = field(default_factory=list)  # the last one stands
+    hit_rate: float = 1.0  # how often such a guess is right if its parent is
     support: Support | None = None
     chance: float = 1.0  # that it is accepted, as of the last selection
     children: dict[int, "Node"] = field(default_factory=dict)
+    guesses: dict[int, list[Guess]] = field(default_factory=dict)  # of what follows, by drafter
+    estimates: list[Estimate] = field(default_factory=list)  # of those, after each round of asking
     looked_up: bool = False  # the instant drafters have been asked what follows
     modelled: bool = False  # the costly one has
 
     @property
-    def hit_rate(self) -> float:
-        return self.estimates[-1].hit_rate
+    def source(self) -> int:
+        """The drafter that was surest of it."""
+        assert self.parent
+        made = self.parent.guesses.items()
+        return max(
+            (each.confidence, drafter) for drafter, found in made for each in found if each.token == self.path[-1]
+        )[1]
 
 
 class Tree:
@@ -40,19 +47,17 @@ class Tree:
         return len(node.path) < self._max_depth and not ends_reply
 
     def add(self, node: Node, guesses_by_drafter: dict[int, list[Guess]]) -> None:
-        for drafter, guesses in guesses_by_drafter.items():
-            for token, confidence, support in guesses:
-                if token not in node.children:
-                    node.children[token] = Node((*node.path, token), node)
-                node.children[token].confidences[drafter] = confidence
-                node.children[token].support = support
-        claims: dict[int, float] = {}  # how sure each drafter is that one of its guesses is right
-        for child in node.children.values():
-            for drafter, confidence in child.confidences.items():
-                claims[drafter] = claims.get(drafter, 0.0) + confidence * self._calibration.trust(drafter)
-        for child in node.children.values():
-            rivals = (claim for drafter, claim in claims.items() if drafter not in child.confidences)
-            child.estimates.append(self._calibration.estimate(child.confidences, 0.8 * max(rivals, default=0.0)))
+        new = {drafter: guesses for drafter, guesses in guesses_by_drafter.items() if guesses}
+        if not new:
+            return
+        for token, _, support in itertools.chain.from_iterable(new.values()):
+            if token not in node.children:
+                node.children[token] = Node((*node.path, token), node)
+            node.children[token].support = support
+        node.guesses |= new
+        node.estimates.append(self._calibration.estimate(node.guesses))
+        for token, hit_rate in node.estimates[-1].hit_rates.items():
+            node.children[token].hit_rate = hit_rate
 
     def learn(self) -> None:
         """Follows the tokens committed since the tree grew. Every guess along them is known right or wrong."""
@@ -60,8 +65,8 @@ class Tree:
         for token in self.stream.tokens[self._num_tokens :]:
             if node is None:
                 break
-            for guessed, child in node.children.items():
-                self._calibration.learn(child.estimates, child.confidences, hit=guessed == token)
+            for estimate in node.estimates:
+                estimate.learn(token)
             node = node.children.get(token)
 
     def draft(self) -> Draft:
@@ -72,6 +77,6 @@ class Tree:
         return Draft(
             tokens=[node.path[-1] for node in self.chosen],
             parents=[index_of.get(node.parent, ROOT) for node in self.chosen],
-            sources=[max(node.confidences, key=node.confidences.__getitem__) for node in self.chosen],
+            sources=[node.source for node in self.chosen],
             supports=supports,
         )

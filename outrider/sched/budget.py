@@ -3,7 +3,7 @@
 from outrider.sched.costs import PassCosts
 from outrider.sched.messages import Prices
 
-_MEMORY = 0.9  # the weight that a running average keeps at each step
+_MEMORY = 0.95  # the weight that a running average keeps at each step
 _MAX_PAUSE = 64  # steps
 _TOLERATED_LOSS = 0.01  # the share of time that fruitless drafting may take
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider.drafters.base import DraftStream
-from outrider.drafters.ngram import NgramDrafter, confidence_of_match
+from outrider.drafters.ngram import NgramDrafter
 from outrider.drafters.suffix import SuffixDrafter
 from outrider.sched.messages import Join, Sampling, Update
 
@@ -32,9 +32,19 @@ def test_ngram_follows_the_latest_of_the_longest_matches(tokens, path, shortest,
         for end in range(length, len(text))
         if text[end - length : end] == text[-length:]
     ]
-    expected = [(text[end], confidence_of_match(length)) for length, end in sorted(matches)[-1:]]
+    expected = [text[end] for _, end in sorted(matches)[-1:]]
     guesses = NgramDrafter(shortest, longest).guess([(stream_of(tokens), tuple(path))])[0]
-    assert [(guess.token, guess.confidence) for guess in guesses] == expected
+    assert [guess.token for guess in guesses] == expected
+
+
+def test_ngram_is_surer_of_a_longer_match_and_less_sure_where_earlier_ones_went_on_differently():
+    def confidence(tokens):
+        (guess,) = NgramDrafter(1, 8).guess([(stream_of(tokens), ())])[0]
+        assert guess.token == 3
+        return guess.confidence
+
+    disputed, alone, longer = [2, 4, 9, 2, 3, 8, 2], [9, 2, 3, 8, 2], [1, 2, 3, 1, 2]
+    assert 0 < confidence(disputed) < confidence(alone) < confidence(longer) < 1
 
 
 def test_suffix_follows_the_earlier_reply_that_matches_best():

@@ -70,7 +70,7 @@ class Linear(nn.Module):
         self.panels, self.scales = pack_panels(weight, format_, arena)
         self._arena = arena  # the panels may point into it
         self.out_features, self.in_features = weight.shape
-        self.padded_width = len(self.panels) * PANEL
+        self.padded_width = self.panels.shape[1] * PANEL
         self.padded_bias = None if bias is None else padded_floats(bias, self.padded_width)
         self.weight = torch.empty(0, dtype=torch.float32)  # some stock models read their dtype from it
         self._num_rows = np.zeros(1, np.int64)
@@ -96,10 +96,8 @@ class Linear(nn.Module):
 def linear_call(layers: Sequence[Linear], **arguments: Any) -> Call:
     """Layers with one input, as one product. Their outputs lie side by side, each at its padded width."""
     first = layers[0]
-    _, num_blocks, block_bytes = first.panels.shape
-    panel_bytes = num_blocks * block_bytes
-    panels = [layer.panels.ctypes.data + index * panel_bytes for layer in layers for index in range(len(layer.panels))]
-    task_starts = _share_out(len(panels), -(-_MIN_TASK_BYTES // panel_bytes), first.team.num_threads)
+    panels = np.concatenate([x.panels.ctypes.data + x.panels.strides[1] * np.arange(x.panels.shape[1]) for x in layers])
+    task_starts = _share_out(len(panels), -(-_MIN_TASK_BYTES // first.panels[:, 0].nbytes), first.team.num_threads)
     if any(layer.padded_bias is not None for layer in layers):
         biases = (np.zeros(x.padded_width, np.float32) if x.padded_bias is None else x.padded_bias for x in layers)
         arguments["bias"] = np.concatenate(list(biases))
@@ -109,8 +107,9 @@ def linear_call(layers: Sequence[Linear], **arguments: Any) -> Call:
         linear_kernel(first.format),
         num_tasks=len(task_starts) - 1,
         scratch_bytes=SCRATCH_BYTES,
-        num_blocks=num_blocks,
-        panels=np.array([*panels, panels[-1]], np.int64),
+        num_blocks=first.panels.shape[2],
+        panels=np.append(panels, panels[-1]),
+        plane_gaps=np.concatenate([np.full(x.panels.shape[1], x.panels.strides[0]) for x in layers]),
         task_starts=np.array(task_starts, np.int64),
         **arguments,
     )

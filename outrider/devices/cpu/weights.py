@@ -1,5 +1,7 @@
 """Packs a weight matrix into the panels that the tile reads."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,18 +14,26 @@ from outrider.devices.cpu.kernels.tile import weight_block_bytes
 from outrider.devices.cpu.memory import Arena
 
 _CHUNK_VALUES = 1 << 19  # packed at a time, so that temporaries stay in cache
+_CACHE_WAY_BYTES = 4096  # planes a multiple of this apart would compete for the same cache sets
 _INVERSE_HADAMARD = torch.tensor([[(-1) ** (i & j).bit_count() / 64 for i in range(64)] for j in range(64)]).double()
 
 
 def pack_panels(weight: Tensor, format_: int, arena: Arena) -> tuple[np.ndarray, np.ndarray | None]:
-    """[outputs, inputs] -> bytes [panels, blocks, block], zero-padded both ways, and any scales of whole outputs."""
+    """[outputs, inputs] -> bytes [planes, panels, blocks, block], zero-padded, and any scales of whole outputs."""
     block_values = formats.BLOCK_VALUES[format_]
     width, depth = round_up(weight.shape[0], PANEL), round_up(weight.shape[1], block_values)
-    panels = arena.zeros((width // PANEL, depth // block_values, weight_block_bytes(format_)), np.uint8)
+    num_planes, shape = (
+        formats.NUM_PLANES[format_],
+        (width // PANEL, depth // block_values, weight_block_bytes(format_)),
+    )
+    plane_bytes = math.prod(shape)
+    gap = plane_bytes if num_planes == 1 else round_up(plane_bytes, _CACHE_WAY_BYTES) + _CACHE_WAY_BYTES // num_planes
+    panels = arena.zeros((num_planes, gap), np.uint8)[:, :plane_bytes].reshape(num_planes, *shape)
     output_scales = []
     chunk = max(1, _CHUNK_VALUES // (depth * PANEL))
-    for first in range(0, len(panels), chunk):
-        out, part = torch.from_numpy(panels[first : first + chunk]), weight[first * PANEL : (first + chunk) * PANEL]
+    for first in range(0, width // PANEL, chunk):
+        out = torch.from_numpy(panels[:, first : first + chunk]).permute(1, 2, 0, 3)
+        part = weight[first * PANEL : (first + chunk) * PANEL]
         if part.shape != (len(out) * PANEL, depth):
             part = pad(part, (0, depth - part.shape[1], 0, len(out) * PANEL - part.shape[0]))
         if format_ == formats.INT16_DOT:
@@ -32,14 +42,14 @@ def pack_panels(weight: Tensor, format_: int, arena: Arena) -> tuple[np.ndarray,
         blocks = part.contiguous().view(len(out), PANEL, -1, block_values)
         if format_ in formats.INT8_FORMATS:
             blocks, scales = _quantize(blocks, formats.RUN_STEPS[format_])
-            out[..., -4 * PANEL :].view(torch.float32).copy_(scales.transpose(1, 2))
-            out = out[..., : -4 * PANEL]
+            out, ends = out.tensor_split([-4 * PANEL // num_planes], dim=3)
+            ends.view(torch.float32).copy_(scales.transpose(1, 2).unflatten(2, (num_planes, -1)))
         step = torch.int16 if format_ in (formats.FLOAT16, formats.BFLOAT16) else torch.int32
-        in_order = blocks.view(step).permute(0, 2, 3, 1)
+        in_order = blocks.view(step).unflatten(3, (-1, num_planes)).permute(0, 2, 4, 3, 1)
         if format_ == formats.PALETTE_DOT:
             _compress(in_order.contiguous().numpy(), out.numpy(), arena)
         else:
-            out.view(step).unflatten(2, (-1, PANEL)).copy_(in_order)
+            out.view(step).unflatten(3, (-1, PANEL)).copy_(in_order)
     return panels, torch.cat(output_scales).numpy() if output_scales else None
 
 
@@ -56,13 +66,13 @@ class FixedPointRows:
     """Reads rows of a matrix back from its 16-bit integer panels, as float32."""
 
     def __init__(self, panels: np.ndarray, scales: np.ndarray, depth: int) -> None:
-        self._levels = panels.view(np.int16).reshape(len(panels), -1, PANEL, 2)
+        self._levels = panels.view(np.int16).reshape(*panels.shape[:2], -1, PANEL, 2).transpose(1, 3, 2, 0, 4)
         self._scales = scales
         self._depth = depth
 
     def __getitem__(self, indices: Tensor) -> Tensor:
         rows = indices.numpy()
-        levels = self._levels[rows // PANEL, :, rows % PANEL].reshape(*rows.shape, -1)
+        levels = self._levels[rows // PANEL, rows % PANEL].reshape(*rows.shape, -1)
         return torch.from_numpy(levels[..., : self._depth] * self._scales[rows][..., None])
 
 

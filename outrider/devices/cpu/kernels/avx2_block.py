@@ -8,24 +8,40 @@ from numba.core import cgutils
 
 from outrider.devices.cpu.kernels import formats
 from outrider.devices.cpu.kernels.formats import BLOCK_HEADER, LINE, ROW_HEADER
-from outrider.devices.cpu.kernels.native import I32, I64
+from outrider.devices.cpu.kernels.native import F32, I32, I64
 
-_INTS = ir.VectorType(I32, 8)
+_INTS, _FLOATS = ir.VectorType(I32, 8), ir.VectorType(F32, 8)
+_PLANES = ("($1)", "($1,$2)", "($1,$2,2)", "($1,$3)")  # from an address, the gap, and three times the gap
 _Sums = dict[tuple[int, int], ir.Value]  # by row, and half of the panel
 
 
 class Avx2Block:
-    def __init__(self, builder: ir.IRBuilder, format_: int, num_rows: int, inputs: ir.Value, weights: ir.Value) -> None:
+    def __init__(
+        self, builder: ir.IRBuilder, format_: int, num_rows: int, inputs: ir.Value, weights: ir.Value, gap: ir.Value
+    ) -> None:
         self._b = builder
         self._format = format_
         self._num_steps = formats.BLOCK_VALUES[format_] // formats.VALUES_PER_STEP[format_]
         self._cells = [(row, half) for row in range(num_rows) for half in range(2)]
         self._inputs, self._weights = inputs, weights
+        self._gaps = gap, builder.mul(gap, I64(3))
 
-    def sums(self, num_lines: int, ahead: ir.Value, ahead_bytes: ir.Value) -> _Sums:
-        """The block's 32-bit sums. Meanwhile it spreads `num_lines` prefetches over the bytes from `ahead` on."""
-        self._num_lines, self._ahead = num_lines, ahead
-        self._line_stride = self._b.udiv(self._b.add(ahead_bytes, I64(num_lines - 1)), I64(num_lines))
+    def scales(self) -> list[ir.Value]:
+        """Of each half's columns, if the block has any."""
+        if self._format == formats.INT16_DOT:
+            return []
+        end = self._num_steps // len(_PLANES) * LINE
+        loads = (
+            f"vmovups {end}{low}, ${{0:x}}; vinsertf128 $$1, {end}{high}, $0, $0"
+            for low, high in (_PLANES[:2], _PLANES[2:])
+        )
+        return [self._emit(text, "=x,r,r,r", self._weights, *self._gaps, result=_FLOATS) for text in loads]
+
+    def sums(self, ahead: ir.Value, ahead_bytes: ir.Value) -> _Sums:
+        """The block's 32-bit sums. Meanwhile it prefetches so many bytes of each plane, from `ahead` on."""
+        num_lines = self._num_steps // len(_PLANES) + (self._format in formats.INT8_FORMATS)
+        self._ahead, self._num_prefetches = ahead, num_lines * len(_PLANES)
+        self._ahead_stride = self._b.udiv(self._b.add(ahead_bytes, I64(num_lines - 1)), I64(num_lines))
         if self._format == formats.INT16_DOT:
             return self._add_products({}, range(self._num_steps), "vpmaddwd", "vpaddd")
         return self._int8_sums(formats.RUN_STEPS[self._format])
@@ -49,9 +65,12 @@ class Avx2Block:
 
     def _add_products(self, sums: _Sums, steps: range, multiply: str, add: str) -> _Sums:
         for step in steps:
-            for _ in range(step * self._num_lines // self._num_steps, (step + 1) * self._num_lines // self._num_steps):
-                self._prefetch()
-            halves = [self._emit(f"vmovdqa {step * LINE + at}($1), $0", "=x,r", self._weights) for at in (0, 32)]
+            first, end = (at * self._num_prefetches // self._num_steps for at in (step, step + 1))
+            for index in range(first, end):
+                self._prefetch(_PLANES[index % len(_PLANES)])
+            line, plane = divmod(step, len(_PLANES))
+            loads = (f"vmovdqu {line * LINE + at}{_PLANES[plane]}, $0" for at in (0, 32))
+            halves = [self._emit(text, "=x,r,r,r", self._weights, *self._gaps) for text in loads]
             for row in range(len(self._cells) // 2):
                 value = self._broadcast(BLOCK_HEADER + 4 * (row * self._num_steps + step))
                 products = [
@@ -61,9 +80,9 @@ class Avx2Block:
                     sums[row, half] = self._combine(add, sums[row, half], product) if (row, half) in sums else product
         return sums
 
-    def _prefetch(self) -> None:
-        text, constraints = "prefetcht1 ($0); add $2, $0", "=r,0,r,~{flags}"
-        self._ahead = self._emit(text, constraints, self._ahead, self._line_stride, result=I64)
+    def _prefetch(self, plane: str) -> None:
+        text = f"prefetcht1 {plane}" + ("; add $4, $0" if plane == _PLANES[-1] else "")
+        self._ahead = self._emit(text, "=r,0,r,r,r,~{flags}", self._ahead, *self._gaps, self._ahead_stride, result=I64)
 
     def _broadcast(self, offset: int) -> ir.Value:
         return self._emit(f"vpbroadcastd {offset}($1), $0", "=x,r", self._inputs)

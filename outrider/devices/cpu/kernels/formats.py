@@ -38,6 +38,10 @@ VALUES_PER_STEP = (1, 1, 1, 2, 2, 2, 4, 4)
 INT8_FORMATS = (INT8_DOT, ROUGH_INT8_DOT)
 INTEGER_FORMATS = (INT16_DOT, *INT8_FORMATS)  # a block is summed exactly, and then scaled and added in float32
 
+# Memory is fastest when a core reads several far-apart streams at once. So on AVX2 the steps of integer weights are
+# dealt out in turn to four planes, each laid out [panel][block][step]. An int8 block's scales are split between them.
+NUM_PLANES = tuple(4 if HAS_INT16_DOT and format_ in INTEGER_FORMATS else 1 for format_ in range(8))
+
 LINE = 64
 BLOCK_STEPS = 16
 BLOCK_HEADER = 2 * LINE  # before a block's rows: for integers, a ROW_HEADER for each of them

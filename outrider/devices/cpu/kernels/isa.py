@@ -14,9 +14,8 @@ class Isa:
     needs: tuple[str, ...]
     lanes: int  # float32 values in a register
     max_rows: int  # rows whose sums fit the registers together
-    prefetch_bytes: tuple[int, int] = (256, 2048)  # how far ahead of the weights in use: for each row, and at most
-    num_streams: int = 1  # places in memory that a thread reads weights from at once
-    group_tiles: int = 1  # tiles that take turns on the same weights, if there are several streams
+    prefetch_bytes: tuple[int, int] = (1024, 8192)  # how far ahead of the weights in use: for each row, and at most
+    max_tiles_in_turn: int = 1
     prefetch_locality: int = 2  # as in LLVM: 0 for data that is used once, up to 3
 
 
@@ -27,7 +26,7 @@ VARIANTS = (
         "avx512_bf16", (*_AVX512, "avx512bf16"), lanes=16, max_rows=13, prefetch_bytes=(8192,) * 2, prefetch_locality=0
     ),
     Isa("avx512", _AVX512, lanes=16, max_rows=14, prefetch_bytes=(8192,) * 2, prefetch_locality=0),
-    Isa("avx2", _AVX2, lanes=8, max_rows=6, num_streams=3, group_tiles=3),
+    Isa("avx2", _AVX2, lanes=8, max_rows=6, max_tiles_in_turn=3),
     Isa("portable", (), lanes=8, max_rows=3),
 )
 

@@ -1,8 +1,4 @@
-"""Packed inputs times weight panels.
-
-Memory is fastest when a core reads several far-apart streams at an even pace. So a task's panels form a few
-streams that take short turns, and a group of tiles uses each turn's weights while they are in the first-level cache.
-"""
+"""Packed inputs times weight panels."""
 
 import functools
 from typing import Any
@@ -10,7 +6,7 @@ from typing import Any
 from numba import carray
 
 from outrider.devices.cpu.kernels.compiling import Kernel, inlined, record, specialized
-from outrider.devices.cpu.kernels.formats import INTEGER_FORMATS, block_stride, divide_up, rows_per_tile
+from outrider.devices.cpu.kernels.formats import INTEGER_FORMATS, NUM_PLANES, block_stride, divide_up, rows_per_tile
 from outrider.devices.cpu.kernels.isa import ISA, MAX_ROWS, PANEL
 from outrider.devices.cpu.kernels.native import longs_at, pointer
 from outrider.devices.cpu.kernels.tile import tile, weight_block_bytes
@@ -20,64 +16,60 @@ _ARGUMENTS = record(
     "rows "  # address of the row count
     "inputs num_blocks "
     "panels "  # address of each panel, and one more to prefetch
+    "plane_gaps "  # of each panel
     "task_starts "  # first panel of each task, and the panel count
     "scales "  # of each column, if its weights have one
     "bias out out_stride adds_to_out"
 )
-_NUM_STREAMS, _GROUP_TILES = ISA.num_streams, ISA.group_tiles
 _AHEAD_PER_ROW, _MAX_AHEAD = ISA.prefetch_bytes
+_MAX_TILES_IN_TURN = ISA.max_tiles_in_turn
 _ROW_BYTES = 4 * PANEL
-_STREAM_BYTES = _GROUP_TILES * MAX_ROWS * _ROW_BYTES
-_WHOLE_PANEL = 1 << 30
-SCRATCH_BYTES = _NUM_STREAMS * _STREAM_BYTES
+SCRATCH_BYTES = _MAX_TILES_IN_TURN * MAX_ROWS * _ROW_BYTES
 
 
 @functools.cache
 def linear_kernel(format_: int) -> Kernel:
-    block_bytes = weight_block_bytes(format_)
+    """A few tiles take turns on short runs of a panel, so that they read memory at an even pace."""
+    block_bytes, num_planes = weight_block_bytes(format_), NUM_PLANES[format_]
     # Integer sums leave their registers after each block anyway. Others are stored and loaded again for each turn.
-    turn = _WHOLE_PANEL if _NUM_STREAMS == 1 else 1 if format_ in INTEGER_FORMATS else 4
+    turn = 1 if format_ in INTEGER_FORMATS else 8
 
     def linear(address: int, task: int, _num_tasks: int, scratch: int) -> None:
         op = carray(pointer(address), 1, _ARGUMENTS)[0]
-        num_rows, task_starts = longs_at(op.rows)[0], longs_at(op.task_starts)
-        if num_rows == 0:
-            return
-        start, end = task_starts[task], task_starts[task + 1]
-        stream_length, group_rows = divide_up(end - start, _NUM_STREAMS), _GROUP_TILES * rows_per_tile(num_rows)
-        for leader in range(start, start + stream_length):
-            for first_row in range(0, num_rows, group_rows):
-                rows, panels = range(first_row, min(first_row + group_rows, num_rows)), (leader, end, stream_length)
-                _multiply(format_, block_bytes, turn, op, num_rows, rows, panels, scratch)
-                for stream, panel in enumerate(range(leader, end, stream_length)):
-                    _deliver(op, scratch + stream * _STREAM_BYTES, rows, panel)
+        num_rows = longs_at(op.rows)[0]
+        reach = min(_AHEAD_PER_ROW * num_rows, _MAX_AHEAD) // num_planes
+        if _MAX_TILES_IN_TURN > 1 and MAX_ROWS < num_rows <= _MAX_TILES_IN_TURN * MAX_ROWS:
+            _multiply(format_, block_bytes, turn, op, num_rows, task, reach, scratch)
+        elif num_rows:
+            _multiply(format_, block_bytes, 0, op, num_rows, task, reach, scratch)
 
     return Kernel(linear, _ARGUMENTS, variant=str(format_))
 
 
 @specialized
 def _multiply(
-    format_: int, block_bytes: int, turn: int, op: Any, num_rows: int, rows: range, panels: Any, scratch: int
+    format_: int, block_bytes: int, turn: int, op: Any, num_rows: int, task: int, reach: int, scratch: int
 ) -> None:
-    """A group of rows times a panel of each stream."""
-    num_blocks, addresses, (leader, end, stream_length) = op.num_blocks, longs_at(op.panels), panels
-    tile_rows, first_row, count = rows_per_tile(num_rows), rows.start, rows.stop - rows.start
-    stride, first_tile = block_stride(format_, tile_rows), first_row // tile_rows
-    inputs = op.inputs + first_tile * num_blocks * stride
-    reach, ahead_stride = min(_AHEAD_PER_ROW * count, _MAX_AHEAD), divide_up(block_bytes, divide_up(count, tile_rows))
-    if _NUM_STREAMS == 1 and num_rows > tile_rows:  # the tiles share out the fetching of the next panel
-        ahead_stride = divide_up(block_bytes, divide_up(num_rows, tile_rows))
-        reach = addresses[leader + 1] - addresses[leader] + first_tile * num_blocks * ahead_stride
-    for block in range(0, num_blocks, turn):
-        length, panel, sums = 1 if turn == 1 else min(turn, num_blocks - block), leader, scratch
-        while panel < end:
-            weights = addresses[panel] + block * block_bytes
-            source, ahead, row = inputs + block * stride, weights + reach, 0
-            while row < count:
-                height, out = min(tile_rows, count - row), sums + row * _ROW_BYTES
-                tile(format_, height, source, stride, weights, length, out, _ROW_BYTES, block, ahead, ahead_stride)
-                source, ahead, row = source + num_blocks * stride, ahead + length * ahead_stride, row + tile_rows
-            panel, sums = panel + stream_length, sums + _STREAM_BYTES
+    """`turn` is in blocks, or 0 for a whole panel."""
+    num_blocks, panels, tile_rows = op.num_blocks, longs_at(op.panels), rows_per_tile(num_rows)
+    num_tiles, stride = divide_up(num_rows, tile_rows), block_stride(format_, tile_rows)
+    share = divide_up(block_bytes, num_tiles)
+    for panel in range(longs_at(op.task_starts)[task], longs_at(op.task_starts)[task + 1]):
+        # Many tiles share out the fetching of the next panel, so memory stays busy while they compute.
+        ahead = panels[panel] + reach if turn or num_tiles == 1 else panels[panel + 1]
+        gap, block = longs_at(op.plane_gaps)[panel], 0
+        while block < num_blocks:
+            length = 1 if turn == 1 else min(turn, num_blocks - block) if turn else num_blocks
+            inputs, weights, row = op.inputs + block * stride, panels[panel] + block * block_bytes, 0
+            while row < num_rows:
+                count, sums = min(tile_rows, num_rows - row), scratch + (row * _ROW_BYTES if turn else 0)
+                tile(format_, count, inputs, stride, weights, gap, length, sums, _ROW_BYTES, block, ahead, share)
+                if not turn:
+                    _deliver(op, sums, range(row, row + count), panel)
+                inputs, ahead, row = inputs + num_blocks * stride, ahead + length * share, row + tile_rows
+            block += length
+        if turn:
+            _deliver(op, scratch, range(num_rows), panel)
 
 
 @inlined

@@ -30,12 +30,11 @@ def step_bytes(format_: int) -> int:
 
 
 def weight_block_bytes(format_: int) -> int:
-    """An int8 block ends with a float32 scale for each column."""
+    """In each plane. An int8 block ends with a float32 scale for each column."""
     if format_ == formats.PALETTE_DOT:
         return palette.BLOCK_BYTES
-    return PANEL * (
-        formats.BLOCK_VALUES[format_] * formats.WEIGHT_BYTES[format_] + 4 * (format_ in formats.INT8_FORMATS)
-    )
+    column_bytes = formats.BLOCK_VALUES[format_] * formats.WEIGHT_BYTES[format_] + 4 * (format_ in formats.INT8_FORMATS)
+    return PANEL * column_bytes // formats.NUM_PLANES[format_]
 
 
 class _TileEmitter:
@@ -46,7 +45,7 @@ class _TileEmitter:
         self.sums = {cell: cgutils.alloca_once_value(builder, _FLOATS(None)) for cell in self.cells}
 
     def emit(self, *arguments: ir.Value) -> None:
-        inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride = arguments
+        inputs, input_stride, weights, plane_gap, num_blocks, out, out_stride, resume, ahead, ahead_stride = arguments
         b = self.b
         if self.format in formats.INTEGER_FORMATS:
             self._keep_sums_in(out, out_stride, resume)
@@ -57,24 +56,27 @@ class _TileEmitter:
             self._emit_block(
                 b.add(inputs, b.mul(block.index, input_stride)),
                 b.add(weights, b.mul(block.index, I64(weight_block_bytes(self.format)))),
+                plane_gap,
                 b.add(ahead, b.mul(block.index, ahead_stride)),
                 ahead_stride,
             )
         if self.format not in formats.INTEGER_FORMATS:
             self._store_sums(out, out_stride)
 
-    def _emit_block(self, inputs: ir.Value, weights: ir.Value, ahead: ir.Value, ahead_stride: ir.Value) -> None:
+    def _emit_block(
+        self, inputs: ir.Value, weights: ir.Value, plane_gap: ir.Value, ahead: ir.Value, ahead_stride: ir.Value
+    ) -> None:
         b = self.b
         steps = functools.partial(self._emit_steps, inputs, ahead, b.udiv(ahead_stride, I64(BLOCK_STEPS // _UNROLL)))
-        if self.format in formats.INTEGER_FORMATS:
-            if HAS_INT16_DOT:
-                block = Avx2Block(b, self.format, len(self.cells) // 2, inputs, weights)
-                sums = block.sums(weight_block_bytes(self.format) // LINE, ahead, ahead_stride)
-            else:
-                places = self._start_int8_sums(inputs)
-                steps(places, functools.partial(self._load_weights, weights))
-                sums = {cell: b.load(place) for cell, place in places.items()}
-            self._add_scaled(sums, inputs, b.add(weights, I64(BLOCK_STEPS * step_bytes(self.format))))
+        if self.format in formats.INTEGER_FORMATS and HAS_INT16_DOT:
+            block = Avx2Block(b, self.format, len(self.cells) // 2, inputs, weights, plane_gap)
+            self._add_scaled(block.sums(ahead, ahead_stride), inputs, block.scales())
+        elif self.format == formats.INT8_DOT:
+            places = self._start_int8_sums(inputs)
+            steps(places, functools.partial(self._load_weights, weights))
+            end = BLOCK_STEPS * step_bytes(self.format)
+            scales = [self._load(weights, end + 4 * LANES * half, _FLOATS) for half in range(2)]
+            self._add_scaled({cell: b.load(place) for cell, place in places.items()}, inputs, scales)
         elif self.format == formats.PALETTE_DOT:
             is_elsewhere = b.icmp_signed(
                 "==", self._load(weights, palette.PALETTE_BYTES - 1, I8), I8(palette.ELSEWHERE)
@@ -169,12 +171,12 @@ class _TileEmitter:
 
         return {(row, half): cgutils.alloca_once_value(self.b, start(row)) for row, half in self.cells}
 
-    def _add_scaled(self, integer_sums: _Sums, header: ir.Value, scales: ir.Value) -> None:
+    def _add_scaled(self, integer_sums: _Sums, header: ir.Value, scales: list[ir.Value]) -> None:
         b = self.b
         for row, half in self.cells:
             by_column = b.sitofp(integer_sums[row, half], _FLOATS)
-            if self.format in formats.INT8_FORMATS:
-                by_column = b.fmul(by_column, self._load(scales, 4 * LANES * half, _FLOATS))
+            if scales:
+                by_column = b.fmul(by_column, scales[half])
             row_scale = emit_splat(b, self._load(header, ROW_HEADER * row, F32), LANES)
             b.store(emit_fma(b, by_column, row_scale, b.load(self.sums[row, half])), self.sums[row, half])
 
@@ -209,7 +211,7 @@ class _TileEmitter:
             self.b.store(whole, self._row_place(out, stride, row), align=4)
 
 
-@instruction(types.void, *[types.int64] * 11)
+@instruction(types.void, *[types.int64] * 12)
 def tile(
     builder: ir.IRBuilder,
     format_: ir.Constant,
@@ -217,6 +219,7 @@ def tile(
     inputs: ir.Value,
     input_stride: ir.Value,  # bytes between blocks
     weights: ir.Value,
+    plane_gap: ir.Value,  # bytes between their planes
     num_blocks: ir.Value,
     out: ir.Value,
     out_stride: ir.Value,  # bytes between rows
@@ -228,4 +231,6 @@ def tile(
     for count in range(1, MAX_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", num_rows, I64(count))):
             emitter = _TileEmitter(builder, format_.constant, count)
-            emitter.emit(inputs, input_stride, weights, num_blocks, out, out_stride, resume, ahead, ahead_stride)
+            emitter.emit(
+                inputs, input_stride, weights, plane_gap, num_blocks, out, out_stride, resume, ahead, ahead_stride
+            )

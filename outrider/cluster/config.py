@@ -43,7 +43,7 @@ class SpeculativeConfig(_Frozen):
     revision: str | None = None
     num_speculative_tokens: int | None = Field(default=None, ge=0, le=MAX_UNSETTLED - 1)
     prompt_lookup_min: int = Field(default=1, ge=1, le=64)
-    prompt_lookup_max: int = Field(default=16, ge=1, le=64)
+    prompt_lookup_max: int = Field(default=32, ge=1, le=64)
     acceptance: Literal["match", "ratio"] = "match"
     adaptive: bool = True
     draft_tensor_parallel_size: Literal[1] = 1  # vLLM's scripts often say so

@@ -15,7 +15,7 @@ from outrider.sched.messages import DraftCall
 
 _MIN_CHANCE = 0.02
 _NUM_RECENT = 12
-_OPTIMISM = 1.8  # a pass also corrects the lookups' hit rates, and opens the way for further passes
+_OPTIMISM = 2.2  # a pass also corrects the lookups' hit rates, and opens the way for further passes
 _HOPEFUL = (0.8, 0.1)  # the hit rates of a model's first and second guess, until it has a record
 _MAX_READING_STEPS = 64  # unread tokens are paid for over the steps that a reply may yet take, up to this many
 _MAX_READ_AHEAD = 128  # tokens

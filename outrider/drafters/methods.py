@@ -27,7 +27,7 @@ class DrafterSpec(msgspec.Struct, frozen=True):
     method: str | None = None  # None: the model, if there is one, mixed with lookup
     model: ModelSpec | None = None
     prompt_lookup_min: int = 1
-    prompt_lookup_max: int = 16
+    prompt_lookup_max: int = 32
     target: ModelSpec | None = None
 
 

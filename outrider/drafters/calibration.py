@@ -13,7 +13,7 @@ from typing import NamedTuple
 from outrider.drafters.base import Guess
 
 _LOOKUP_SLOPE_BESIDE_MODEL = 0.3  # a model has read the same text, so a lookup tells little more
-_BIAS_EVIDENCE, _SLOPE_EVIDENCE = 1.0, 100.0  # how firmly the starting weights are held
+_BIAS_EVIDENCE, _SLOPE_EVIDENCE = 0.7, 200.0  # how firmly the starting weights are held
 _MEMORY = 0.995
 _MIN_ODDS = 1e-3
 
@@ -48,6 +48,12 @@ class Calibration:
         """`model` is the number of the costly drafter."""
         self._model = model
         self._weights: dict[tuple[int, bool], tuple[_Weight, _Weight]] = {}
+
+    @property
+    def trust(self) -> float:
+        """What the model's claimed odds are multiplied by."""
+        assert self._model is not None
+        return math.exp(self._weights_of(self._model, has_model=True)[0].value)
 
     def estimate(self, guesses_by_drafter: Mapping[int, list[Guess]]) -> Estimate:
         has_model = self._model in guesses_by_drafter

@@ -16,7 +16,7 @@ from outrider.sched.messages import DraftCall
 _MIN_CHANCE = 0.02
 _NUM_RECENT = 12
 _OPTIMISM = 2.2  # a pass also corrects the lookups' hit rates, and opens the way for further passes
-_HOPEFUL = (0.8, 0.1)  # the hit rates of a model's first and second guess, until it has a record
+_HOPEFUL = (4.0, 0.1)  # the odds of a model's first and second guess, until it has a record
 _MAX_READING_STEPS = 64  # unread tokens are paid for over the steps that a reply may yet take, up to this many
 _MAX_READ_AHEAD = 128  # tokens
 _PROBE_SHARE = 0.005  # of the time, for trying a model that seems not to pay
@@ -31,7 +31,8 @@ class Grower:
         self._model_index = next((index for index, drafter in enumerate(drafters) if drafter.costs), None)
         self._calibration = Calibration(self._model_index)
         self._trees: dict[int, Tree] = {}
-        # The hit rates of the model's best two guesses at recent places, by request and over all of them.
+        # The odds of the model's best two guesses at recent places, by request and over all of them.
+        # They are kept divided by the trust in it, so that they follow what has been learned since.
         self._recent: dict[int, deque[tuple[float, ...]]] = {}
         self._recent_overall: deque[tuple[float, ...]] = deque([_HOPEFUL], _NUM_RECENT)
         self._last_modelled = time.monotonic()
@@ -181,7 +182,8 @@ class Grower:
         if len(tree.chosen) == call.max_size:
             bar = max(bar, tree.chosen[-1].chance)
         recent = self._recent.get(tree.stream.key) or self._recent_overall
-        rates = sorted(itertools.chain.from_iterable(recent), reverse=True)
+        doubt = 1 / self._calibration.trust
+        rates = sorted((odds / (odds + doubt) for odds in itertools.chain.from_iterable(recent)), reverse=True)
         wanted: set[Node] = set()
         total_gain = 0.0
         for node in unknown:
@@ -214,7 +216,7 @@ class Grower:
             children = [node.children[guess.token] for guess in guesses]
             if children:
                 recent = self._recent.setdefault(tree.stream.key, self._recent_overall.copy())
-                recent.append(tuple(child.hit_rate for child in children[:2]))
+                recent.append(tuple(child.odds / self._calibration.trust for child in children[:2]))
                 self._recent_overall.append(recent[-1])
             if children and children[0].support:
                 children[0].chance = node.chance * children[0].hit_rate

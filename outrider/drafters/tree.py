@@ -22,6 +22,10 @@ class Node:
     modelled: bool = False  # the costly one has
 
     @property
+    def odds(self) -> float:
+        return self.hit_rate / (1 - self.hit_rate)
+
+    @property
     def source(self) -> int:
         """The drafter that was surest of it."""
         assert self.parent

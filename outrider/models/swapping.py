@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from outrider.models.backend import Activation, Backend, Rows, device_of
+from outrider.models.backend import Activation, Backend, device_of
 
 _ACTIVATIONS: dict[str, Activation] = {
     "SiLU": "silu",
@@ -62,12 +62,10 @@ def _matching_norm(module: Any, backend: Backend) -> nn.Module | None:
 
 
 class _WideningEmbedding(nn.Embedding):
-    table: Tensor | Rows
+    table: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(self.table, Tensor):  # indexing would wake torch's threads, which then spin against the kernels'
-            return nn.functional.embedding(input, self.table).float()
-        return self.table[input]
+        return self.table[input].float()
 
 
 def _widen_embedding(module: Any, device: torch.device) -> nn.Module:

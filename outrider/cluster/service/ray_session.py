@@ -123,6 +123,9 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "GRPC_ENABLE_FORK_SUPPORT": "0",  # see `_join`
         "RAY_worker_niceness": "0",  # at Ray's 15, any busy program would starve the scorer
+        # A pass waits for each of its threads, so Ray's own chores delay it by as long as they take.
+        "RAY_enable_metrics_collection": "0",
+        "REPORTER_UPDATE_INTERVAL_MS": "600000",
     }
 
 

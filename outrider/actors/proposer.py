@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from outrider.actors.loading import load_head_runner, load_runner
 from outrider.drafters.base import DraftStream
@@ -12,13 +12,14 @@ from outrider.drafters.features import FeatureInbox
 from outrider.drafters.growth import Grower
 from outrider.drafters.methods import DrafterSpec, create_drafters
 from outrider.sched import messages as m
-from outrider.sched.grammar.loader import GrammarLoader
+from outrider.sched.grammar.loader import Grammar, GrammarLoader
 from outrider.sched.model_card import ModelCard
 from outrider.sched.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 1.0  # seconds to wait for features, which are lost if their scorer dies
+_GRAMMAR_PATIENCE = 0.01  # most load in a few milliseconds, and a step without a draft loses more
 
 
 class Proposer:
@@ -51,8 +52,7 @@ class Proposer:
                 self._features.receive(features)
             case m.DraftCall() as call if call.step > self._last_step:
                 self._last_step = call.step
-                for item in call.items:
-                    self._update(item.update)
+                wait([grammar for item in call.items if (grammar := self._update(item.update))], _GRAMMAR_PATIENCE)
                 self._calls.append((call, time.monotonic() + _PATIENCE))
             case m.Tick():  # one pass for each, so that a call never waits for more than one
                 self._is_ahead = self._draft_ahead()
@@ -78,6 +78,8 @@ class Proposer:
         for drafter in self._drafters:
             drafter.pair_with(vocabulary)
         self._grammars = GrammarLoader(vocabulary, card.eos_token_ids)
+        if any(drafter.costs for drafter in self._drafters):  # torch is loaded, so xgrammar adds little
+            self._background.submit(lambda: self._grammars.compiler)
         self._is_paired = True
 
     def _answer_calls(self, own_address: str) -> None:
@@ -125,8 +127,11 @@ class Proposer:
         first_lacking = rows.end if rows.start == first else first
         return first, None if first_lacking == fed.end else first_lacking
 
-    def _update(self, update: m.Update) -> None:
+    def _update(self, update: m.Update) -> Future[Grammar] | None:
+        """Returns the grammar that it began to load, if any."""
+        grammar = None
         if join := update.join:
             grammar = self._background.submit(self._grammars.load, join.grammar) if join.grammar else None
             self._streams[update.key] = DraftStream(update.key, join, grammar)
         self._streams[update.key].apply(update)
+        return grammar

@@ -108,6 +108,13 @@ def test_drafters_offer_only_legal_tokens(tiny_model):
     assert counts["accepted_tokens"] == counts["draft_tokens"] > 80
 
 
+def test_the_first_step_after_the_prompt_has_a_draft(tiny_model):
+    patient = mock.patch("outrider.actors.proposer._GRAMMAR_PATIENCE", 60)
+    with patient, local(tiny_model(), speculative_config={"adaptive": False}) as llm:
+        reply(llm, PROMPT, constrained({"regex": "q{6}"}))
+        assert llm.status()["totals"]["steps"] == 2
+
+
 def test_a_drafter_that_always_proposes_illegal_tokens(tiny_model, plain, caplog):
     params = constrained(KINDS["json"][0])
     ignoring_the_grammar = mock.patch.object(DraftStream, "catch_up", return_value=True)

@@ -86,6 +86,12 @@ def test_sixteen_bit_integers_keep_large_weights_and_never_overflow():
     )
     highest = torch.full((1, 64), 255 / 256)
     assert linear(highest)(torch.ones(1, 64)).item() == pytest.approx(63.75, rel=1e-3)
+    rows = (
+        torch.randn(400, 64).sign() * (torch.rand(400, 64) < torch.rand(400, 1)) * (1 + torch.rand(400, 1))
+    ).bfloat16()
+    assert torch.allclose(
+        linear(rows)(rows.float()).diag(), rows.float().square().sum(1), rtol=1e-3
+    )  # the largest sums
     assert linear(highest)(torch.full((1, 64), torch.nan)).isnan().all()
 
 

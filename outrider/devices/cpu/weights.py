@@ -22,13 +22,8 @@ def pack_panels(weight: Tensor, format_: int, arena: Arena) -> tuple[np.ndarray,
     """[outputs, inputs] -> bytes [planes, panels, blocks, block], zero-padded, and any scales of whole outputs."""
     block_values = formats.BLOCK_VALUES[format_]
     width, depth = round_up(weight.shape[0], PANEL), round_up(weight.shape[1], block_values)
-    num_planes, shape = (
-        formats.NUM_PLANES[format_],
-        (width // PANEL, depth // block_values, weight_block_bytes(format_)),
-    )
-    plane_bytes = math.prod(shape)
-    gap = plane_bytes if num_planes == 1 else round_up(plane_bytes, _CACHE_WAY_BYTES) + _CACHE_WAY_BYTES // num_planes
-    panels = arena.zeros((num_planes, gap), np.uint8)[:, :plane_bytes].reshape(num_planes, *shape)
+    num_planes = formats.NUM_PLANES[format_]
+    panels = _new_planes(arena, num_planes, (width // PANEL, depth // block_values, weight_block_bytes(format_)))
     output_scales = []
     chunk = max(1, _CHUNK_VALUES // (depth * PANEL))
     for first in range(0, width // PANEL, chunk):
@@ -53,10 +48,16 @@ def pack_panels(weight: Tensor, format_: int, arena: Arena) -> tuple[np.ndarray,
     return panels, torch.cat(output_scales).numpy() if output_scales else None
 
 
+def _new_planes(arena: Arena, count: int, shape: tuple[int, ...]) -> np.ndarray:
+    plane_bytes = math.prod(shape)
+    gap = plane_bytes if count == 1 else round_up(plane_bytes, _CACHE_WAY_BYTES) + _CACHE_WAY_BYTES // count
+    return arena.zeros((count, gap), np.uint8)[:, :plane_bytes].reshape(count, *shape)
+
+
 def _to_fixed_point(weight: Tensor) -> tuple[Tensor, Tensor]:
     """A power of two scales each output, so its larger bfloat16 weights stay exact."""
     weight = weight.float()
-    lengths = weight.unflatten(1, (-1, formats.BLOCK_VALUES[formats.INT16_DOT])).norm(dim=2).amax(1)
+    lengths = weight.unflatten(1, (-1, formats.BLOCK_VALUES[formats.INT16_DOT])).double().norm(dim=2).amax(1).float()
     peaks = weight.abs().amax(1).maximum(lengths * (2**15 / formats.MAX_WEIGHTS_LENGTH)).clamp_(min=1e-15)
     scales = torch.ldexp(torch.ones_like(peaks), peaks.frexp().exponent - 15)
     return weight.div_(scales[:, None]).round_().to(torch.int16), scales.where(peaks.isfinite(), torch.nan)
@@ -87,11 +88,11 @@ def _compress(blocks: np.ndarray, out: np.ndarray, arena: Arena) -> None:
 
 def _quantize(blocks: Tensor, run_steps: int) -> tuple[Tensor, Tensor]:
     # In float64, where these sums of 16-bit weights are all but exact, and so the same on any machine.
-    blocks = (blocks.double() @ _INVERSE_HADAMARD).float()
+    blocks = blocks.double() @ _INVERSE_HADAMARD
     scales = blocks.abs().amax(-1, keepdim=True).clamp_(min=1e-15) / 127
     if formats.SUMS_IN_16_BITS:
         lengths = blocks.square().unflatten(-1, (-1, run_steps, 2, 2)).sum((-3, -1)).flatten(-2).sqrt_()
         scales = scales.maximum(lengths.amax(-1, keepdim=True) / formats.MAX_RUN_LENGTH)
-    levels = (blocks / scales).round_()
+    levels = (blocks / scales.float()).round_()
     fitted = (levels * blocks).sum(-1) / levels.square().sum(-1).clamp_(min=1)  # rounding may go all one way
-    return levels.add_(128).to(torch.uint8), fitted
+    return levels.add_(128).to(torch.uint8), fitted.float()

@@ -73,9 +73,8 @@ class Avx2Block:
             halves = [self._emit(text, "=x,r,r,r", self._weights, *self._gaps) for text in loads]
             for row in range(len(self._cells) // 2):
                 value = self._broadcast(BLOCK_HEADER + 4 * (row * self._num_steps + step))
-                products = [
-                    self._combine(multiply, half, value) for half in halves
-                ]  # both before either sum: 3% faster
+                # Both products come before either sum, which suits Zen's two schedulers.
+                products = [self._combine(multiply, half, value) for half in halves]
                 for half, product in enumerate(products):
                     sums[row, half] = self._combine(add, sums[row, half], product) if (row, half) in sums else product
         return sums

@@ -31,7 +31,7 @@ from outrider.devices.cpu.kernels.vector import (
 
 # The first three take float32 inputs. The dot formats round or quantize their inputs to match.
 # PALETTE_DOT is BFLOAT16_DOT with its weights compressed, and gives the same bits.
-# ROUGH_INT8_DOT is for drafters on AVX2: it has fewer levels than INT8_DOT, and is a quarter faster.
+# ROUGH_INT8_DOT is for drafters on AVX2: it has fewer levels than INT8_DOT, and takes a fifth less arithmetic.
 FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_DOT, PALETTE_DOT, INT16_DOT, INT8_DOT, ROUGH_INT8_DOT = range(8)
 WEIGHT_BYTES = (4, 2, 2, 2, 2, 2, 1, 1)
 VALUES_PER_STEP = (1, 1, 1, 2, 2, 2, 4, 4)
@@ -65,9 +65,8 @@ def round_up(value: int, multiple: int) -> int:
 
 def packed_input_bytes(num_rows: int, depth: int) -> int:
     """Enough for any format."""
-    return (
-        -(-num_rows // MAX_ROWS) * round_up(depth, MAX_BLOCK_VALUES) // BLOCK_STEPS * (BLOCK_HEADER + MAX_ROWS * LINE)
-    )
+    num_blocks = round_up(depth, MAX_BLOCK_VALUES) // BLOCK_STEPS
+    return -(-num_rows // MAX_ROWS) * num_blocks * (BLOCK_HEADER + MAX_ROWS * LINE)
 
 
 @inlined

@@ -6,19 +6,20 @@ a bias, and a multiple of the log odds that it claims. Both are learned as repli
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from outrider.drafters.base import Guess
 
 _LOOKUP_SLOPE_BESIDE_MODEL = 0.3  # a model has read the same text, so a lookup tells little more
 _BIAS_EVIDENCE, _SLOPE_EVIDENCE = 0.7, 200.0  # how firmly the starting weights are held
 _MEMORY = 0.995
-_MIN_ODDS = 1e-3
+_DOUBT = 1e-3  # no claim is taken as surer than this, either way
+_MAX_SCORE = 30.0  # so that no hit rate rounds to one
+
+Guesses = dict[int, list[Guess]]  # at one place, by drafter
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True)
 class _Weight:
     value: float
     prior_evidence: float
@@ -30,17 +31,7 @@ class _Weight:
         self.value += gradient / (self.prior_evidence + self.evidence)
 
 
-class Estimate(NamedTuple):
-    """Of the guesses at one place, by token."""
-
-    hit_rates: dict[int, float]  # how often such a guess is right if its parent is
-    inputs: list[tuple[_Weight, dict[int, float]]]  # what each weight was multiplied by
-
-    def learn(self, right_token: int) -> None:
-        for weight, inputs in self.inputs:
-            mean = sum(self.hit_rates[token] * value for token, value in inputs.items())
-            mean_square = sum(self.hit_rates[token] * value**2 for token, value in inputs.items())
-            weight.learn(gradient=inputs.get(right_token, 0.0) - mean, curvature=mean_square - mean**2)
+_Term = tuple[_Weight, dict[int, float]]  # and what it is multiplied by, for each token
 
 
 class Calibration:
@@ -55,23 +46,40 @@ class Calibration:
         assert self._model is not None
         return math.exp(self._weights_of(self._model, has_model=True)[0].value)
 
-    def estimate(self, guesses_by_drafter: Mapping[int, list[Guess]]) -> Estimate:
-        has_model = self._model in guesses_by_drafter
-        scores: dict[int, float] = defaultdict(float)
-        inputs = []
-        for drafter, guesses in guesses_by_drafter.items():
-            bias, slope = self._weights_of(drafter, has_model)
-            rest = max(1 - sum(guess.confidence for guess in guesses), _MIN_ODDS)
-            log_odds = {guess.token: math.log(guess.confidence / rest + _MIN_ODDS) for guess in guesses}
-            inputs += [(bias, dict.fromkeys(log_odds, 1.0)), (slope, log_odds)]
-            for token, value in log_odds.items():
-                scores[token] += bias.value + slope.value * value
-        odds = {token: math.exp(min(score, 30.0)) for token, score in scores.items()}
-        total = 1 + sum(odds.values())
-        return Estimate({token: value / total for token, value in odds.items()}, inputs)
+    def hit_rates(self, guesses: Guesses) -> dict[int, float]:
+        """By token: how often such a guess is right if its parent is."""
+        return _softmax(self._terms(guesses))
+
+    def learn(self, guesses: Guesses, right_token: int) -> None:
+        """From the current weights, not those that chose the guesses: a batch of stale steps would overshoot."""
+        terms = self._terms(guesses)
+        rates = _softmax(terms)
+        for weight, inputs in terms:
+            mean = sum(rates[token] * value for token, value in inputs.items())
+            mean_square = sum(rates[token] * value**2 for token, value in inputs.items())
+            weight.learn(gradient=inputs.get(right_token, 0.0) - mean, curvature=mean_square - mean**2)
+
+    def _terms(self, guesses: Guesses) -> list[_Term]:
+        terms = []
+        for drafter, made in guesses.items():
+            bias, slope = self._weights_of(drafter, has_model=self._model in guesses)
+            rest = max(1 - sum(guess.confidence for guess in made), _DOUBT)
+            log_odds = {guess.token: math.log(guess.confidence / rest + _DOUBT) for guess in made}
+            terms += [(bias, dict.fromkeys(log_odds, 1.0)), (slope, log_odds)]
+        return terms
 
     def _weights_of(self, drafter: int, has_model: bool) -> tuple[_Weight, _Weight]:
         if (drafter, has_model) not in self._weights:
             slope = _LOOKUP_SLOPE_BESIDE_MODEL if has_model and drafter != self._model else 1.0
             self._weights[drafter, has_model] = _Weight(0.0, _BIAS_EVIDENCE), _Weight(slope, _SLOPE_EVIDENCE)
         return self._weights[drafter, has_model]
+
+
+def _softmax(terms: list[_Term]) -> dict[int, float]:
+    scores: dict[int, float] = defaultdict(float)
+    for weight, inputs in terms:
+        for token, value in inputs.items():
+            scores[token] += weight.value * value
+    odds = {token: math.exp(min(score, _MAX_SCORE)) for token, score in scores.items()}
+    total = 1 + sum(odds.values())
+    return {token: value / total for token, value in odds.items()}

@@ -1,10 +1,9 @@
 """One request's candidate guesses in one step."""
 
-import itertools
 from dataclasses import dataclass, field
 
 from outrider.drafters.base import DraftStream, Guess, Path
-from outrider.drafters.calibration import Calibration, Estimate
+from outrider.drafters.calibration import Calibration, Guesses
 from outrider.sched.draft import ROOT, Draft, Support
 
 
@@ -13,26 +12,18 @@ class Node:
     path: Path
     parent: "Node | None" = None
     hit_rate: float = 1.0  # how often such a guess is right if its parent is
+    source: int = 0  # the drafter that was surest of it
+    confidence: float = 0.0  # that drafter's
     support: Support | None = None
     chance: float = 1.0  # that it is accepted, as of the last selection
     children: dict[int, "Node"] = field(default_factory=dict)
-    guesses: dict[int, list[Guess]] = field(default_factory=dict)  # of what follows, by drafter
-    estimates: list[Estimate] = field(default_factory=list)  # of those, after each round of asking
+    rounds: list[Guesses] = field(default_factory=list)  # the guesses of what follows, after each round of asking
     looked_up: bool = False  # the instant drafters have been asked what follows
     modelled: bool = False  # the costly one has
 
     @property
     def odds(self) -> float:
         return self.hit_rate / (1 - self.hit_rate)
-
-    @property
-    def source(self) -> int:
-        """The drafter that was surest of it."""
-        assert self.parent
-        made = self.parent.guesses.items()
-        return max(
-            (each.confidence, drafter) for drafter, found in made for each in found if each.token == self.path[-1]
-        )[1]
 
 
 class Tree:
@@ -50,17 +41,18 @@ class Tree:
         ends_reply = node.path and node.path[-1] in self.stream.sampling.end_tokens
         return len(node.path) < self._max_depth and not ends_reply
 
-    def add(self, node: Node, guesses_by_drafter: dict[int, list[Guess]]) -> None:
-        new = {drafter: guesses for drafter, guesses in guesses_by_drafter.items() if guesses}
+    def add(self, node: Node, guesses: Guesses) -> None:
+        new = {drafter: made for drafter, made in guesses.items() if made}
         if not new:
             return
-        for token, _, support in itertools.chain.from_iterable(new.values()):
-            if token not in node.children:
-                node.children[token] = Node((*node.path, token), node)
-            node.children[token].support = support
-        node.guesses |= new
-        node.estimates.append(self._calibration.estimate(node.guesses))
-        for token, hit_rate in node.estimates[-1].hit_rates.items():
+        for drafter, made in new.items():
+            for token, confidence, support in made:
+                child = node.children.setdefault(token, Node((*node.path, token), node))
+                child.support = support
+                if confidence >= child.confidence:
+                    child.source, child.confidence = drafter, confidence
+        node.rounds.append(node.rounds[-1] | new if node.rounds else new)
+        for token, hit_rate in self._calibration.hit_rates(node.rounds[-1]).items():
             node.children[token].hit_rate = hit_rate
 
     def learn(self) -> None:
@@ -69,8 +61,8 @@ class Tree:
         for token in self.stream.tokens[self._num_tokens :]:
             if node is None:
                 break
-            for estimate in node.estimates:
-                estimate.learn(token)
+            for guesses in node.rounds:
+                self._calibration.learn(guesses, token)
             node = node.children.get(token)
 
     def draft(self) -> Draft:

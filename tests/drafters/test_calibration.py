@@ -11,13 +11,13 @@ MODEL, LOOKUP = 0, 1
 
 
 def test_an_untried_drafter_is_taken_at_its_word():
-    rates = Calibration(MODEL).estimate({MODEL: [Guess(7, 0.6), Guess(8, 0.3)]}).hit_rates
+    rates = Calibration(MODEL).hit_rates({MODEL: [Guess(7, 0.6), Guess(8, 0.3)]})
     assert rates == pytest.approx({7: 0.6, 8: 0.3}, abs=0.01)
 
 
 def test_agreement_raises_a_rate_and_a_rival_lowers_it():
     def rate(lookups):
-        return Calibration(MODEL).estimate({MODEL: [Guess(7, 0.6)]} | lookups).hit_rates[7]
+        return Calibration(MODEL).hit_rates({MODEL: [Guess(7, 0.6)]} | lookups)[7]
 
     assert rate({LOOKUP: [Guess(8, 0.9)]}) < rate({}) < rate({LOOKUP: [Guess(7, 0.9)]})
 
@@ -27,6 +27,6 @@ def test_the_true_rates_are_learned(true_rates):
     calibration, draws = Calibration(MODEL), random.Random(0)
     for _ in range(3000):
         for claimed, true_rate in true_rates.items():
-            calibration.estimate({MODEL: [Guess(7, claimed)]}).learn(7 if draws.random() < true_rate else 8)
-    learned = {claimed: calibration.estimate({MODEL: [Guess(7, claimed)]}).hit_rates[7] for claimed in true_rates}
+            calibration.learn({MODEL: [Guess(7, claimed)]}, 7 if draws.random() < true_rate else 8)
+    learned = {claimed: calibration.hit_rates({MODEL: [Guess(7, claimed)]})[7] for claimed in true_rates}
     assert learned == pytest.approx(true_rates, abs=0.08)

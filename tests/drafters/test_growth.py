@@ -82,6 +82,15 @@ def test_a_useless_model_is_dropped_and_taken_up_again_when_it_improves():
     assert len(decode(grower, one, 600)) >= 4
 
 
+def test_a_large_batch_that_misses_at_once_does_not_bench_a_good_model():
+    grower = Grower([Fake(lambda _: [Guess(RIGHT, 0.95)], is_costly=True)])
+    streams = [stream(key) for key in range(300)]
+    for step in range(4):
+        assert len(grow(grower, streams, num_rows=300)) > 250
+        for one in streams:
+            one.apply(Update(one.key, [WRONG if (one.key + step) % 3 == 0 else RIGHT]))
+
+
 def test_the_model_rests_while_lookup_is_right():
     model, lookup = (Fake(lambda _: [Guess(RIGHT, 0.9)], is_costly) for is_costly in (True, False))
     grower, one = Grower([model, lookup]), stream()

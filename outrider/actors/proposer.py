@@ -19,7 +19,7 @@ from outrider.sched.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 1.0  # seconds to wait for features, which are lost if their scorer dies
-_GRAMMAR_PATIENCE = 0.01  # most load in a few milliseconds, and a step without a draft loses more
+_GRAMMAR_PATIENCE = 0.01  # holds up every stream; but most load in a few milliseconds, which saves a whole step
 
 
 class Proposer:

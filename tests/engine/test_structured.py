@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import re
+import time
 from unittest import mock
 
 import jsonschema
@@ -15,6 +16,7 @@ from xgrammar.contrib.hf import LogitsProcessor
 from outrider import InvalidRequestError, SamplingParams, StructuredOutputsParams
 from outrider.drafters.base import DraftStream
 from outrider.sched.grammar.compiler import GrammarCompiler, Limits
+from outrider.sched.grammar.loader import GrammarLoader
 from outrider.sched.grammar.spec import make_spec
 from tests.support.engine import cheap_rows, follow, greedy, is_idle, local, random_prompt, reply, scripted
 from tests.support.tiny import EOS, IM_START, load_stock, make_tokenizer, stock_greedy
@@ -110,7 +112,9 @@ def test_drafters_offer_only_legal_tokens(tiny_model):
 
 def test_the_first_step_after_the_prompt_has_a_draft(tiny_model):
     patient = mock.patch("outrider.actors.proposer._GRAMMAR_PATIENCE", 60)
-    with patient, local(tiny_model(), speculative_config={"adaptive": False}) as llm:
+    load = GrammarLoader.load
+    slow = mock.patch.object(GrammarLoader, "load", lambda *arguments: time.sleep(0.1) or load(*arguments))
+    with patient, slow, local(tiny_model(), speculative_config={"adaptive": False}) as llm:
         reply(llm, PROMPT, constrained({"regex": "q{6}"}))
         assert llm.status()["totals"]["steps"] == 2
 

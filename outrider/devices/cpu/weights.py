@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from outrider.devices.cpu.kernels import formats, palette
 from outrider.devices.cpu.kernels.formats import round_up
-from outrider.devices.cpu.kernels.isa import PANEL
+from outrider.devices.cpu.kernels.isa import HAS_INT16_DOT, PANEL
 from outrider.devices.cpu.kernels.tile import weight_block_bytes
 from outrider.devices.cpu.memory import Arena
 
@@ -90,7 +90,7 @@ def _quantize(blocks: Tensor, run_steps: int) -> tuple[Tensor, Tensor]:
     # In float64, where these sums of 16-bit weights are all but exact, and so the same on any machine.
     blocks = blocks.double() @ _INVERSE_HADAMARD
     scales = blocks.abs().amax(-1, keepdim=True).clamp_(min=1e-15) / 127
-    if formats.SUMS_IN_16_BITS:
+    if HAS_INT16_DOT:
         lengths = blocks.square().unflatten(-1, (-1, run_steps, 2, 2)).sum((-3, -1)).flatten(-2).sqrt_()
         scales = scales.maximum(lengths.amax(-1, keepdim=True) / formats.MAX_RUN_LENGTH)
     levels = (blocks / scales.float()).round_()

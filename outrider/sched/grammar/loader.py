@@ -3,7 +3,7 @@
 The wire form is the rewritten grammar, which a worker has shown to compile within the limits. Compiling it again
 is quicker than loading xgrammar's serialized tables, whose size grows with the square of the number of rules.
 
-xgrammar is imported on first use: that takes seconds, which the thread that runs the steps cannot spare.
+xgrammar is imported when `compiler` is first read. That can take seconds, so never on the thread that runs the steps.
 """
 
 import threading

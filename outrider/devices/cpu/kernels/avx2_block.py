@@ -17,7 +17,15 @@ _Sums = dict[tuple[int, int], ir.Value]  # by row, and half of the panel
 
 class Avx2Block:
     def __init__(
-        self, builder: ir.IRBuilder, format_: int, num_rows: int, inputs: ir.Value, weights: ir.Value, gap: ir.Value
+        self,
+        builder: ir.IRBuilder,
+        format_: int,
+        num_rows: int,
+        inputs: ir.Value,
+        weights: ir.Value,
+        gap: ir.Value,
+        ahead: ir.Value,
+        ahead_bytes: ir.Value,  # to prefetch meanwhile, of each plane
     ) -> None:
         self._b = builder
         self._format = format_
@@ -25,6 +33,9 @@ class Avx2Block:
         self._cells = [(row, half) for row in range(num_rows) for half in range(2)]
         self._inputs, self._weights = inputs, weights
         self._gaps = gap, builder.mul(gap, I64(3))
+        num_lines = self._num_steps // len(_PLANES) + (self._format in formats.INT8_FORMATS)
+        self._ahead, self._num_prefetches = ahead, num_lines * len(_PLANES)
+        self._ahead_stride = builder.udiv(builder.add(ahead_bytes, I64(num_lines - 1)), I64(num_lines))
 
     def scales(self) -> list[ir.Value]:
         """Of each half's columns, if the block has any."""
@@ -37,11 +48,7 @@ class Avx2Block:
         )
         return [self._emit(text, "=x,r,r,r", self._weights, *self._gaps, result=_FLOATS) for text in loads]
 
-    def sums(self, ahead: ir.Value, ahead_bytes: ir.Value) -> _Sums:
-        """The block's 32-bit sums. Meanwhile it prefetches so many bytes of each plane, from `ahead` on."""
-        num_lines = self._num_steps // len(_PLANES) + (self._format in formats.INT8_FORMATS)
-        self._ahead, self._num_prefetches = ahead, num_lines * len(_PLANES)
-        self._ahead_stride = self._b.udiv(self._b.add(ahead_bytes, I64(num_lines - 1)), I64(num_lines))
+    def sums(self) -> _Sums:
         if self._format == formats.INT16_DOT:
             return self._add_products({}, range(self._num_steps), "vpmaddwd", "vpaddd")
         return self._int8_sums(formats.RUN_STEPS[self._format])

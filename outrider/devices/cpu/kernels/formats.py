@@ -2,7 +2,8 @@
 
 Weights lie in panels of PANEL columns, each laid out [depth][column], where a step along the depth holds as
 many values as one multiply instruction takes. Inputs lie in tiles of up to MAX_ROWS rows, each laid out
-[block][row], where a block is a row's values for 16 steps, which fill one cache line. INT16_DOT has 32.
+[block][row], where a block is a row's values for 16 steps, which fill one cache line. A block of INT16_DOT
+has 32 steps, in two lines.
 """
 
 import numpy as np
@@ -53,10 +54,9 @@ MAX_WEIGHTS_LENGTH, MAX_INPUTS_LENGTH = 98000, 21900  # before rounding, which c
 
 # AVX2 sums int8 products in 16 bits, for a run of steps at a time: one sum takes the first two values of each step,
 # and another the last two. Both operands' lengths stay within 181, since 181**2 < 2**15.
-SUMS_IN_16_BITS = HAS_INT16_DOT
 RUN_STEPS = {INT8_DOT: 4, ROUGH_INT8_DOT: BLOCK_STEPS}
 MAX_RUN_LENGTH = 178  # before rounding, which can add nearly 3
-ROW_HEADER = 20 if SUMS_IN_16_BITS else 8  # a scale, and where each run's sums start
+ROW_HEADER = 20 if HAS_INT16_DOT else 8  # a scale, and where each run's sums start
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -133,7 +133,7 @@ def _run_totals(x: Vector) -> Vector:
 @inlined
 def _reach(x: Vector) -> Vector:
     """What must fit in 127 levels. AVX2 first adds neighbours' products, which saturate at 255 times 128."""
-    return maximum(absolute(x), absolute(x + partners(x, 1))) if SUMS_IN_16_BITS else absolute(x)
+    return maximum(absolute(x), absolute(x + partners(x, 1))) if HAS_INT16_DOT else absolute(x)
 
 
 @inlined
@@ -153,7 +153,7 @@ def _quantize_block(values: int, line: int, header: int, is_one_run: bool) -> No
     a, b, c, d = a + c, b + d, a - c, b - d
     peaks = maximum(maximum(_reach(a), _reach(b)), maximum(_reach(c), _reach(d)))
     peak = max(largest(peaks), np.float32(1e-15))  # its square must not vanish
-    if SUMS_IN_16_BITS:
+    if HAS_INT16_DOT:
         peak = max(peak, _longest_run(a, b, c, d, is_one_run) * np.float32(127 / MAX_RUN_LENGTH))
     factor = np.float32(127) / peak
     floats_at(header)[0] = peak / np.float32(127)
@@ -162,16 +162,16 @@ def _quantize_block(values: int, line: int, header: int, is_one_run: bool) -> No
         levels = nearest_whole(part * factor)
         store_int8(line, index * WIDTH, levels)
         sums = sums + levels
-        if SUMS_IN_16_BITS and not is_one_run:
+        if HAS_INT16_DOT and not is_one_run:
             _store_start(levels, header + 4 + 4 * index)
-    if is_one_run or not SUMS_IN_16_BITS:
+    if is_one_run or not HAS_INT16_DOT:
         _store_start(sums, header + 4)
 
 
 @inlined
 def _store_start(levels: Vector, place: int) -> None:
     """A run's sums start from what cancels the offset of weights stored unsigned."""
-    if SUMS_IN_16_BITS:
+    if HAS_INT16_DOT:
         totals, starts = _run_totals(levels), shorts_at(place)
         starts[0], starts[1] = -128 * np.int32(lane(totals, 0)), -128 * np.int32(lane(totals, 2))
     else:

@@ -69,8 +69,8 @@ class _TileEmitter:
         b = self.b
         steps = functools.partial(self._emit_steps, inputs, ahead, b.udiv(ahead_stride, I64(BLOCK_STEPS // _UNROLL)))
         if self.format in formats.INTEGER_FORMATS and HAS_INT16_DOT:
-            block = Avx2Block(b, self.format, len(self.cells) // 2, inputs, weights, plane_gap)
-            self._add_scaled(block.sums(ahead, ahead_stride), inputs, block.scales())
+            block = Avx2Block(b, self.format, len(self.cells) // 2, inputs, weights, plane_gap, ahead, ahead_stride)
+            self._add_scaled(block.sums(), inputs, block.scales())
         elif self.format == formats.INT8_DOT:
             places = self._start_int8_sums(inputs)
             steps(places, functools.partial(self._load_weights, weights))

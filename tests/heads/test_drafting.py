@@ -44,9 +44,9 @@ def test_fused_and_stock_passes_of_any_kind_of_model_give_its_hidden_states(tiny
 
 @pytest.mark.parametrize("method", LAYOUTS)
 def test_preemption_penalties_and_grammars(tiny_model, tmp_path, method, shared_compiler):
-    target, pattern = tiny_model(), StructuredOutputsParams(regex="[a-c]{20}")
+    target, pattern = tiny_model(), StructuredOutputsParams(regex="[a-c]{60}")
     params = [favouring(max_tokens=48, frequency_penalty=0.1), favouring(max_tokens=48, repetition_penalty=1.1)]
-    params.append(greedy(structured_outputs=pattern, max_tokens=12, temperature=2, seed=1))
+    params.append(greedy(structured_outputs=pattern, max_tokens=48, temperature=2, seed=1))
     prompts = [random_prompt(26, seed) for seed in range(3)]
     small = {"max_model_len": 96, "kv_cache_memory_bytes": 190_000}
     _, status = draft_and_check(target, publish(tmp_path, target, method), method, prompts, params, CHAINS, **small)
@@ -140,7 +140,7 @@ def test_no_features_outlive_their_request(model, tmp_path):
         next(llm.stream(PROMPTS[0], favouring(max_tokens=400)))
         proposer = llm._connection._host._roles["proposer/0"]
         for _ in range(200):
-            if is_idle(llm) and not proposer._features._rows and not proposer._streams:
+            if is_idle(llm) and not proposer._features._rows and not proposer._drafters[0]._slots:
                 break
             time.sleep(0.01)
         assert not proposer._features._rows and not proposer._drafters[0]._slots

@@ -47,7 +47,9 @@ class Tree:
             return
         for drafter, made in new.items():
             for token, confidence, support in made:
-                child = node.children.setdefault(token, Node((*node.path, token), node))
+                if token not in node.children:
+                    node.children[token] = Node((*node.path, token), node)
+                child = node.children[token]
                 child.support = support
                 if confidence >= child.confidence:
                     child.source, child.confidence = drafter, confidence

@@ -56,15 +56,10 @@ def pointer(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.inttoptr(address, I8.as_pointer())
 
 
-def caller(num_arguments: int) -> Any:
-    """Calls the C function at an address with this many integers."""
-
-    def call(builder: ir.IRBuilder, address: ir.Value, *values: ir.Value) -> None:
-        builder.call(
-            builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(values)).as_pointer()), values
-        )
-
-    return instruction(types.void, *[types.int64] * (1 + num_arguments))(call)
+@instruction(types.void, *[types.int64] * 5)
+def call_kernel(builder: ir.IRBuilder, address: ir.Value, *values: ir.Value) -> None:
+    """Calls the C function at an address with four integers."""
+    builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(values)).as_pointer()), values)
 
 
 @instruction(types.int64, types.int64)

@@ -10,9 +10,8 @@ import numpy as np
 
 from outrider.devices.cpu.kernels.compiling import Kernel, cached
 from outrider.devices.cpu.kernels.formats import LINE
-from outrider.devices.cpu.kernels.native import atomic_increment, atomic_read, caller, pause, yield_core
+from outrider.devices.cpu.kernels.native import atomic_increment, atomic_read, call_kernel, pause, yield_core
 
-_call_kernel = caller(4)
 _SPINS_BEFORE_YIELDING = 200
 
 
@@ -71,7 +70,7 @@ def _work(tasks: np.ndarray, counters: np.ndarray, scratch: np.ndarray) -> None:
             pause()
         if index >= len(tasks):
             return
-        _call_kernel(tasks[index, 0], tasks[index, 1], tasks[index, 2], tasks[index, 3], aligned_scratch)
+        call_kernel(tasks[index, 0], tasks[index, 1], tasks[index, 2], tasks[index, 3], aligned_scratch)
         atomic_increment(done)
 
 

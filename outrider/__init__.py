@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from outrider.cluster.llm import LLM as LLM
     from outrider.cluster.llm import connect as connect
     from outrider.errors import ConfigError as ConfigError
+    from outrider.errors import InvalidReplyError as InvalidReplyError
     from outrider.errors import InvalidRequestError as InvalidRequestError
     from outrider.errors import OutriderError as OutriderError
     from outrider.errors import OverloadedError as OverloadedError
@@ -16,16 +17,24 @@ if TYPE_CHECKING:
     from outrider.outputs import CompletionOutput as CompletionOutput
     from outrider.outputs import RequestOutput as RequestOutput
     from outrider.sampling_params import SamplingParams as SamplingParams
-    from outrider.sampling_params import StructuredOutputsParams as StructuredOutputsParams
+    from outrider.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
 
 # Loaded on first use, so that an actor or `outrider --help` pays only for what it needs.
 _EXPORTS = {
     "cluster.chat": ["Chat"],
     "cluster.config": ["Config"],
     "cluster.llm": ["LLM", "connect"],
-    "errors": ["ConfigError", "InvalidRequestError", "OutriderError", "OverloadedError", "ServiceError"],
+    "errors": [
+        "ConfigError",
+        "InvalidReplyError",
+        "InvalidRequestError",
+        "OutriderError",
+        "OverloadedError",
+        "ServiceError",
+    ],
     "outputs": ["CompletionOutput", "RequestOutput"],
-    "sampling_params": ["SamplingParams", "StructuredOutputsParams"],
+    "sampling_params": ["SamplingParams"],
+    "structured_outputs": ["StructuredOutputsParams"],
 }
 __all__ = [name for names in _EXPORTS.values() for name in names]
 

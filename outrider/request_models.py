@@ -29,6 +29,10 @@ class RequestModel(BaseModel):
         return at_most(MAX_FIELDS, value)
 
 
+class Params(RequestModel):
+    model_config = ConfigDict(allow_inf_nan=False, validate_assignment=True)
+
+
 class OpenAIObject(RequestModel):
     @model_validator(mode="before")
     @classmethod

@@ -1,11 +1,12 @@
 """What a caller may ask of one request. Names and defaults follow vLLM's."""
 
 from functools import partial
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from outrider.request_models import Items, RequestModel, at_most
+from outrider.request_models import Params, at_most
+from outrider.structured_outputs import StructuredOutputsParams
 
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
@@ -20,42 +21,12 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _as_schema(value: object) -> object:
-    return value.model_json_schema() if isinstance(value, type) and issubclass(value, BaseModel) else value
-
-
-class _Params(RequestModel):
-    model_config = ConfigDict(allow_inf_nan=False, validate_assignment=True)
-
-
-class StructuredOutputsParams(_Params):
-    """A constraint on the reply. Give exactly one of the first six fields."""
-
-    # Stored under another name because pydantic models already have a `json` method.
-    json_schema: Annotated[dict[str, Any] | str | None, BeforeValidator(_as_schema)] = Field(default=None, alias="json")
-    regex: str | None = None
-    choice: Annotated[Items[str], Field(min_length=1)] | None = None
-    grammar: str | None = None
-    json_object: bool | None = None
-    structural_tag: dict[str, Any] | str | None = None
-    disable_any_whitespace: bool = False
-
-    model_config = ConfigDict(serialize_by_alias=True)
-
-    @model_validator(mode="after")
-    def _has_one_constraint(self) -> Self:
-        given = (self.json_schema, self.regex, self.choice, self.grammar, self.json_object or None, self.structural_tag)
-        if sum(constraint is not None for constraint in given) != 1:
-            raise ValueError("give exactly one of json, regex, choice, grammar, json_object and structural_tag")
-        return self
-
-
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
-class SamplingParams(_Params):
+class SamplingParams(Params):
     """How to choose a reply's tokens and when to stop. `docs/configuration.md` describes each field."""
 
     n: int = Field(default=1, ge=1, le=MAX_SAMPLES)

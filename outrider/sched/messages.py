@@ -7,7 +7,7 @@ import msgspec
 from outrider.errors import Failure
 from outrider.outputs import FinishReason
 from outrider.sched.draft import NO_DRAFT, Draft
-from outrider.sched.grammar.spec import GrammarSpec
+from outrider.sched.grammar.spec import GrammarSpec, Reasoning
 from outrider.sched.model_card import ModelCard
 
 # Addresses. Scorers and proposers are "scorer/0", "proposer/0" and so on.
@@ -52,6 +52,7 @@ class RequestSpec(_Part):
     max_tokens: int
     sampling: Sampling = msgspec.field(default_factory=Sampling)
     stop: list[str] = []
+    reasoning: Reasoning = "none"  # of a chat, whose stop strings apply only to the answer
     include_stop: bool = False
     skip_special_tokens: bool = True
     grammar: GrammarSpec | None = None

@@ -5,7 +5,8 @@ import jsonschema
 import pytest
 import xgrammar
 
-from outrider.sampling_params import SamplingParams, StructuredOutputsParams
+from outrider.sampling_params import SamplingParams
+from outrider.structured_outputs import StructuredOutputsParams
 from tests.chat.support import SCHEMAS, TEMPLATES, TOOLS, read, render, written
 
 OSLO = ("weather", {"city": "</tool_call>[TOOL_CALLS]}"})

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider.outputs import Delta
-from outrider.sampling_params import SamplingParams, StructuredOutputsParams
+from outrider.sampling_params import SamplingParams
+from outrider.structured_outputs import StructuredOutputsParams
 from tests.chat.support import SPECIAL_TOKENS, TOOLS, read, render, written
 
 FAMILIES = ["hermes", "llama", "mistral_list", "mistral_args"]

@@ -4,12 +4,12 @@ import random
 
 import numpy as np
 
-from outrider.sampling_params import StructuredOutputsParams
 from outrider.sched.draft import NO_DRAFT
 from outrider.sched.grammar.loader import Grammar
 from outrider.sched.grammar.spec import GrammarSpec, Reasoning, make_spec
 from outrider.sched.grammar.state import GrammarState
 from outrider.sched.vocabulary import Vocabulary
+from outrider.structured_outputs import StructuredOutputsParams
 
 _WORDS = ['":', '",', '{"', '"}', ' "', ", ", "  ", "true", "null", "ab", "12", "é", "</", "think", '>{"', " t", " -1"]
 _CONTROLS = ["<eos>", "<end>", "<role>", "<think>", "</think>", "<call>", "</call>"]

@@ -12,7 +12,8 @@ from outrider.cluster.api.app import create_app
 from outrider.cluster.chat import Chat
 from outrider.cluster.client.handle import Handle
 from outrider.errors import ConfigError, InvalidRequestError
-from outrider.sampling_params import SamplingParams, StructuredOutputsParams
+from outrider.sampling_params import SamplingParams
+from outrider.structured_outputs import StructuredOutputsParams
 
 _KEEP_ALIVE_SECONDS = 75  # above that of clients and load balancers, so that they close an idle connection first
 

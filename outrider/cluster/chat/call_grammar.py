@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from outrider.cluster.chat.formats import CallFormat
 from outrider.cluster.chat.request import Chat, JsonObject
 from outrider.errors import InvalidRequestError
-from outrider.sampling_params import StructuredOutputsParams
+from outrider.structured_outputs import StructuredOutputsParams
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 

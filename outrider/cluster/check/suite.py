@@ -23,7 +23,7 @@ from outrider.cluster.check.subject import (
 )
 from outrider.cluster.llm import LLM
 from outrider.devices import HOST
-from outrider.sampling_params import StructuredOutputsParams
+from outrider.structured_outputs import StructuredOutputsParams
 
 _PROBE_BYTES = 8 << 20
 _GRAMMAR_TRIES = 20  # the proposer loads a grammar in the background, and a tiny model may finish first

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from outrider.cluster.chat import RenderedChat
 from outrider.outputs import CompletionOutput, Delta, Logprob, RequestOutput, TokenLogprobs, ToolCall
 from outrider.sched import messages as m
+from outrider.structured_outputs import StructuredOutputsParams
 
 
 class Generation:
@@ -20,7 +21,9 @@ class Generation:
         chat: RenderedChat | None,
         text_of: Callable[[int], str],
         max_draft_size: int,
+        constraint: StructuredOutputsParams | None,
     ) -> None:
+        self._constraint = constraint
         self.specs = specs
         self.spec_bytes = spec_bytes  # of each, on the wire
         self.output = RequestOutput(uuid.uuid4().hex, prompt, specs[0].prompt, [])

@@ -93,6 +93,7 @@ class Preparer:
                 max_tokens=min(params.max_tokens or room, room),
                 sampling=self._sampling(params, seed, index),
                 stop=list(params.stop),
+                reasoning=chat.reasoning if chat else "none",
                 include_stop=params.include_stop_str_in_output,
                 skip_special_tokens=params.skip_special_tokens,
                 grammar=grammar,
@@ -108,6 +109,7 @@ class Preparer:
             chat,
             lambda token: self.vocabulary.text_of(token),
             self._info.max_draft_size,
+            params.structured_outputs,
         )
 
     def _read_raw(self, prompt: object) -> tuple[str | None, list[int], Any]:

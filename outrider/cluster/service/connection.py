@@ -14,6 +14,7 @@ class ServiceInfo(msgspec.Struct, frozen=True):
     card: ModelCard
     model_name: str
     fingerprint: str  # of the model and the options that decide its replies
+    numeric_class: str
     max_draft_size: int
     accepts_by_ratio: bool
     config: dict[str, Any]

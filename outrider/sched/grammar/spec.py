@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from outrider.errors import InvalidRequestError
-from outrider.sampling_params import StructuredOutputsParams
+from outrider.structured_outputs import StructuredOutputsParams
 
 if TYPE_CHECKING:  # imported on use, so that a machine without jsonschema serves all other requests
     from outrider.sched.grammar.schema import Document

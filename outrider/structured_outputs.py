@@ -2,20 +2,23 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
+from outrider.class_schemas import ClassSchema
 from outrider.request_models import Items, Params
 
 
-def _as_schema(value: object) -> object:
-    return value.model_json_schema() if isinstance(value, type) and issubclass(value, BaseModel) else value
+def _as_schema(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return ClassSchema.of(value)
+    return value if isinstance(value, ClassSchema) else validate(value)
 
 
 class StructuredOutputsParams(Params):
     """A constraint on the reply. Give exactly one of the first six fields."""
 
     # Stored under another name because pydantic models already have a `json` method.
-    json_schema: Annotated[dict[str, Any] | str | None, BeforeValidator(_as_schema)] = Field(default=None, alias="json")
+    json_schema: Annotated[dict[str, Any] | str | None, WrapValidator(_as_schema)] = Field(default=None, alias="json")
     regex: str | None = None
     choice: Annotated[Items[str], Field(min_length=1)] | None = None
     grammar: str | None = None
@@ -24,6 +27,16 @@ class StructuredOutputsParams(Params):
     disable_any_whitespace: bool = False
 
     model_config = ConfigDict(serialize_by_alias=True)
+
+    @property
+    def answer_class(self) -> type[BaseModel] | None:
+        """The class that was given as `json`. With tools, its schema has become the last option of a structural tag."""
+        match self.json_schema or self.structural_tag:
+            case (ClassSchema() as schema) | {
+                "format": {"type": "or", "elements": [_, {"json_schema": ClassSchema() as schema}]}
+            }:
+                return schema.model
+        return None
 
     @model_validator(mode="after")
     def _has_one_constraint(self) -> Self:

@@ -27,7 +27,7 @@ class Constraints:
 
     def check(self, request: Request) -> None:
         assert request.spec.grammar
-        self._await(request, self._compiler.check(request.spec.grammar, request.constrained_text()))
+        self._await(request, self._compiler.check(request.spec.grammar, request.text.whole()))
 
     def abandon(self, request: Request) -> None:
         if future := self._futures.pop(request, None):

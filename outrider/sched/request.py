@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from outrider.errors import Failure
 from outrider.outputs import FinishReason
+from outrider.sched.grammar.state import SLOW_TOKEN_SECONDS, GrammarState
 from outrider.sched.messages import Progress, Ranked, RequestSpec, Verdict
 from outrider.sched.prefixes import Lease
 from outrider.sched.reply_text import ReplyText
@@ -11,10 +12,6 @@ from outrider.sched.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from outrider.sched.grammar.loader import Grammar
-    from outrider.sched.grammar.state import GrammarState
-
-# Every stream waits while a grammar is matched, and an ambiguous one gets slower with each token.
-_MAX_DRAFTED_GRAMMAR_SECONDS, _MAX_GRAMMAR_SECONDS = 0.002, 0.05
 
 
 class Request:
@@ -25,7 +22,7 @@ class Request:
         self.client = client
         self.spec = spec
         self.tokens = list(spec.prompt)
-        self.text = ReplyText(spec.stop, spec.include_stop)
+        self.text = ReplyText(spec.stop, spec.include_stop, spec.reasoning)
         self.grammar: Grammar | None = None
         self.grammar_state: GrammarState | None = None
         self.finish_reason: FinishReason | None = None
@@ -57,7 +54,7 @@ class Request:
     def max_draft_depth(self) -> int:
         """Zero before the first token, so that drafting never delays it. No guess goes past the reply's end."""
         is_decoding = self.num_output_tokens > 0 and self.num_uncomputed == 1
-        has_slow_grammar = self.grammar_state and self.grammar_state.seconds_per_token > _MAX_DRAFTED_GRAMMAR_SECONDS
+        has_slow_grammar = self.grammar_state and not self.grammar_state.is_worth_drafting
         return self.spec.max_tokens - self.num_output_tokens - 1 if is_decoding and not has_slow_grammar else 0
 
     @property
@@ -72,12 +69,6 @@ class Request:
 
     def constrain(self, grammar: "Grammar") -> None:
         self.grammar, self.grammar_state = grammar, grammar.start()
-
-    def constrained_text(self) -> str:
-        """The reply, less an EOS that the caller asked to see."""
-        text = self.text.whole()
-        ends_with_eos = self.tokens[-1] in self._eos_ids and self.spec.include_stop
-        return text.removesuffix(self._vocabulary.text_of(self.tokens[-1])) if ends_with_eos else text
 
     def commit(self, verdict: Verdict, num_drafted: int) -> Progress:
         """Takes the verdict's tokens one at a time, as plain decoding would, until the reply ends."""
@@ -114,18 +105,21 @@ class Request:
         self.tokens.append(token)
         is_eos = token in self._eos_ids
         ends = token in spec.sampling.end_tokens
-        # A grammar admits no control token but those that it spells out, and they belong to its text.
-        skipped = spec.skip_special_tokens and token in self._vocabulary.special_ids and (is_eos or not self.grammar)
+        is_last = self.num_output_tokens == spec.max_tokens
+        # A grammar admits no control token but EOS and those that it spells out, which belong to its text.
+        skipped = is_eos if self.grammar else spec.skip_special_tokens and token in self._vocabulary.special_ids
         piece = b"" if skipped or (ends and not spec.include_stop) else self._vocabulary.pieces[token]
-        stop = self.text.add(piece, may_stop=self.num_output_tokens > spec.sampling.min_tokens)
+        stop = self.text.add(piece, self.num_output_tokens > spec.sampling.min_tokens, is_last=ends or is_last)
         if stop is not None:
             self.finish_reason, self.stop_reason = "stop", stop
+        elif ends and self.grammar and self.text.is_mid_character:
+            self.fail(Failure("invalid_reply", "the reply ended in the middle of a character"))
         elif ends:
             self.finish_reason, self.stop_reason = "stop", None if is_eos else token
-        elif self.num_output_tokens == spec.max_tokens:
+        elif is_last:
             self.finish_reason = "length"
-        elif self.grammar_state and self.grammar_state.seconds_per_token > _MAX_GRAMMAR_SECONDS:
-            limit = f"{1000 * _MAX_GRAMMAR_SECONDS:g} ms"
+        elif self.grammar_state and self.grammar_state.is_too_slow:
+            limit = f"{1000 * SLOW_TOKEN_SECONDS:g} ms"
             self.fail(
                 Failure("invalid_reply", f"the constraint is too ambiguous: matching it takes over {limit} a token")
             )

@@ -1,9 +1,12 @@
 """Stops, limits and penalties in the middle of an accepted block."""
 
+import msgspec
 import pytest
 import torch
 
-from outrider import SamplingParams
+from outrider import Chat, SamplingParams
+from outrider.sched.messages import Verdict
+from outrider.sched.request import Request
 from tests.support.engine import follow, greedy, ids, local, random_prompt, reply, scripted
 from tests.support.tiny import EOS, load_stock, make_tokenizer, stock_greedy, stock_logits
 
@@ -67,6 +70,32 @@ def test_stop_strings_ids_and_limits_in_a_block_of_sixteen(tiny_model, plain, po
                 whole.logprobs[: position + 1],
             )
         assert llm.status()["speculation"]["accepted_tokens"] <= 2 * len(cases) * position
+
+
+def test_a_chat_never_stops_in_its_reasoning_and_a_raw_prompt_does(tiny_model):
+    params = greedy(logit_bias={next(iter(LETTERS)): 99}, stop="A", max_tokens=5)
+    with local(tiny_model(), chat_template="{{ messages[0].content }}\n<think>") as llm:
+        chat = reply(llm, Chat(messages=[{"role": "user", "content": "Well?"}]), params)
+        raw = reply(llm, "Well?\n<think>", params)
+    assert (chat.reasoning, chat.text, chat.finish_reason) == ("AAAAA", "", "length")
+    assert (raw.text, raw.finish_reason) == ("", "stop")
+
+
+def test_a_chat_resumed_at_any_token_stops_at_the_same_place(plain):
+    tokens = make_tokenizer().encode("\n<think>a\n</think>\n\nb\nc")
+    (spec,) = plain.preparer.prepare(PROMPT, greedy(stop="\n")).specs
+
+    def request_after(held):
+        resumed = msgspec.structs.replace(spec, reasoning="optional", reply=held)
+        request = Request(0, "client", resumed, plain.preparer.vocabulary, (EOS,))
+        request.resume()
+        return request
+
+    for count in range(len(tokens) - 1):
+        before = request_after([]).commit(Verdict(0, tokens=tokens[:count]), 0).text
+        request = request_after(tokens[:count])
+        rest = request.commit(Verdict(0, tokens=tokens[count:]), 0).text
+        assert (before + rest, request.stop_reason) == ("\n<think>a\n</think>\n\nb", "\n")
 
 
 def test_a_stop_string_waits_for_min_tokens(plain):

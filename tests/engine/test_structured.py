@@ -197,6 +197,36 @@ def test_an_invalid_reply_ends_with_an_error_and_keeps_its_text(plain):
     assert list(plain.stream(PROMPT, constrained({"json": schema})))[-1].error == sample.error
 
 
+@pytest.mark.parametrize("skip_special_tokens", [False, True])
+def test_the_text_never_holds_eos(plain, skip_special_tokens):
+    params = constrained({"regex": "abc"}, include_stop_str_in_output=True, skip_special_tokens=skip_special_tokens)
+    sample = reply(plain, PROMPT, params)
+    assert (sample.text, sample.finish_reason, sample.token_ids[-1]) == ("abc", "stop", EOS)
+
+
+def test_a_stop_token_cannot_pass_off_half_a_character(plain):
+    lead, tail = (plain.preparer.vocabulary.pieces.index(bytes([byte])) for byte in "é".encode())
+    params = constrained({"regex": ".+"}, logit_bias={lead: 90, tail: 100}, stop_token_ids=[tail])
+    sample = reply(plain, PROMPT, params)
+    assert (sample.token_ids, sample.finish_reason, sample.error.kind) == ([lead, tail], "error", "invalid_reply")
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyError])
+def test_a_reply_that_its_class_refuses_ends_with_an_error(plain, error):
+    class Nobody(Person):
+        @pydantic.field_validator("name")
+        @classmethod
+        def _refuse(cls, name):
+            raise error("unknown name")
+
+    params = constrained({"json": Nobody})
+    sample, last = reply(plain, PROMPT, params), list(plain.stream(PROMPT, params))[-1]
+    assert (
+        (sample.finish_reason, sample.error.kind) == (last.finish_reason, last.error.kind) == ("error", "invalid_reply")
+    )
+    assert "unknown name" in sample.error.message and Person.model_validate_json(sample.text)
+
+
 def test_a_stop_string_cannot_pass_off_half_an_answer(plain):
     sample = reply(plain, PROMPT, constrained(KINDS["json"][0], stop="ride"))
     assert (sample.finish_reason, sample.error.kind) == ("error", "invalid_reply")

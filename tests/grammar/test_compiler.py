@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from outrider.errors import InvalidReplyError, InvalidRequestError
 from outrider.sched.grammar.compiler import GrammarCompiler, Limits
+from outrider.sched.grammar.loader import GrammarLoader
 from tests.grammar.toy import EOS_IDS, VOCABULARY, spec_of
 from tests.support.cluster import is_alive
 
@@ -76,6 +77,26 @@ def test_work_is_shared_and_cached(compiler):
 def test_tenants_share_no_grammar(compiler):
     first, second = (compiler.compile(replace(spec_of(regex="own"), cache_salt=salt)).result() for salt in "ab")
     assert first is not second and first.serialized != second.serialized  # which keys the proposer's cache
+
+
+def test_a_salted_grammar_leaves_nothing_in_xgrammars_cache(compiler):
+    loader = GrammarLoader(VOCABULARY, EOS_IDS, is_lazy=False)
+    for salt in ("a", None):
+        loader.load(compiler.compile(replace(spec_of(regex="[a-z]+ own"), cache_salt=salt)).result().serialized)
+        assert bool(loader.compiler.get_cache_size_bytes()) == (salt is None)
+
+
+def test_a_paused_worker_keeps_its_time():
+    with closing(GrammarCompiler(VOCABULARY, EOS_IDS, Limits(check_seconds=0.1))) as compiler:
+        others = set(psutil.Process().children())
+        compiler.check(spec_of(regex="a"), "a").result()
+        (parent,) = set(psutil.Process().children()) - others
+        (worker,) = parent.children()
+        worker.suspend()
+        check = compiler.check(spec_of(regex="a"), "a")
+        time.sleep(2.5)
+        worker.resume()
+        check.result()
 
 
 def test_a_slow_compile_holds_up_nothing_and_stops_when_abandoned(compiler):

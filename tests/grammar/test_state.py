@@ -1,10 +1,13 @@
+import itertools
+import json
 import random
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from outrider.sched.draft import ROOT, Draft
+from outrider.sched.draft import NO_DRAFT, ROOT, Draft
 from outrider.sched.grammar.loader import GrammarLoader
 from tests.grammar.toy import (
     EOS_IDS,
@@ -73,6 +76,7 @@ def test_a_dead_end_allows_only_eos(compiler):
     ("constraint", "pattern"),
     [
         ({"regex": r"(a*b)?\d{2,3}"}, r"(a*b)?\d{2,3}"),
+        ({"regex": r"\x41b[^\x00-\x7e]"}, r"\x41b[^\x00-\x7e]"),
         ({"grammar": 'root ::= "é" ("a" | "b")+'}, "é[ab]+"),
         ({"grammar": 'start: "x" /[0-9]+/'}, r"x\d+"),
         ({"choice": ['"\\', "", "\x01a"]}, '"\\\\||\x01a'),
@@ -140,3 +144,90 @@ def test_free_text_does_not_let_reasoning_end_the_reply(compiler):
     grammar = compiler.compile(spec_of("optional", structural_tag=FREE_CALLS)).result()
     assert not matches(grammar, "<think>hm")
     assert matches(grammar, "<think>hm</think>yes")
+
+
+@pytest.mark.parametrize(
+    ("spec", "begin"),
+    [
+        (spec_of(regex="[^x]*x"), ""),
+        (spec_of(regex=".*"), ""),
+        (spec_of(grammar="root ::= [^x]*"), ""),
+        (spec_of(grammar="start: /[^x]+/"), ""),
+        (spec_of(json={"type": "string", "pattern": "^[^x]*$"}), '"'),
+        (spec_of(structural_tag=FREE_CALLS), ""),
+        (spec_of("open", regex="a"), ""),
+    ],
+)
+def test_the_bytes_of_a_character_agree_with_pythons_encoder(compiler, spec, begin):
+    following = {}
+    for code in itertools.chain(range(0x80, 0xD800), range(0xE000, 0x10000), range(0x10000, 0x110000, 0x1000)):
+        data = chr(code).encode()
+        for length in (0, 1):
+            following.setdefault(tuple(data[:length]), set()).add(data[length])
+    state = after(compiler.compile(spec).result(), begin)
+    for path, expected in following.items():
+        offered = tokens_in(state.mask_after(path))
+        assert (offered if path else offered & set(range(128, 256))) == expected
+        assert {byte for byte in range(128, 256) if state.is_legal((*path, byte))} == expected
+        assert not (path and state.is_legal((*path, EOS_IDS[0])))
+    for byte in "🐎".encode():
+        assert (ord("a") in allowed(state)) == (byte == 0xF0)
+        state.advance(byte)
+    assert ord("a") in allowed(state)
+
+
+@pytest.mark.parametrize("text", [r'"a\ud800"', r'"a\u0000b"'])
+def test_a_schema_may_name_any_character(compiler, text):
+    spec = spec_of(json=f'{{"const": {text}}}')
+    (reply,) = set(random_replies(compiler.compile(spec).result()))
+    assert json.loads(reply) == json.loads(text)
+    compiler.check(spec, reply).result()
+
+
+class TimedMatcher:
+    """Stands in for the clock too. Each mask takes `seconds_for(number of the mask, tokens held)`."""
+
+    def __init__(self, matcher, seconds_for):
+        self.matcher, self.seconds_for, self.now, self.held, self.counter = (
+            matcher,
+            seconds_for,
+            0,
+            [],
+            itertools.count(),
+        )
+
+    def fill_next_token_bitmask(self, mask):
+        self.now += self.seconds_for(next(self.counter), bytes(self.held))
+        self.matcher.fill_next_token_bitmask(mask)
+
+    def accept_token(self, token):
+        self.held.append(token)
+        return self.matcher.accept_token(token)
+
+    def rollback(self, count):
+        del self.held[-count:]
+        self.matcher.rollback(count)
+
+
+@pytest.mark.parametrize("draft", [NO_DRAFT, Draft([*b"aab"], [ROOT, 0, ROOT])], ids=["plain", "drafted"])
+@pytest.mark.parametrize(
+    ("seconds_for", "fails_at"),
+    [
+        (lambda number, held: 60 * (number % 7 == 0), None),
+        (lambda number, held: 60 * (b"b" in held), None),
+        (lambda number, held: 60 * (b"b" in held or number % 7 == 0), None),
+        (lambda number, held: 0.3 * (len(held) % 10 == 0), None),
+        (lambda number, held: 0.2 * (len(held) >= 10), 12),
+    ],
+    ids=["pauses", "slow guesses", "both", "a slow place now and then", "slow from the tenth token"],
+)
+def test_only_the_replys_own_tokens_make_a_grammar_too_slow(compiler, monkeypatch, draft, seconds_for, fails_at):
+    state = compiler.compile(spec_of(regex="[ab]*")).result().start()
+    matcher = state._matcher = TimedMatcher(state._matcher, seconds_for)
+    monkeypatch.setattr("outrider.sched.grammar.state.time", SimpleNamespace(thread_time=lambda: matcher.now))
+    verdicts = []
+    for _ in range(40):
+        state.masks(draft)
+        state.advance(ord("a"))
+        verdicts.append(state.is_too_slow)
+    assert next(itertools.compress(itertools.count(), verdicts), None) == fails_at

@@ -5,15 +5,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+from outrider.cluster.chat.reader import ReplyReader, ReplySyntax
+from outrider.outputs import Delta
 from outrider.sched.reply_text import ReplyText
 from outrider.sched.vocabulary import Vocabulary
 from tests.support.tiny import make_tokenizer
 
 
-def feed(pieces, stops=(), include_stop=False):
-    text, chunks, stop = ReplyText(list(stops), include_stop), [], None
-    for piece in pieces:
-        stop = text.add(piece, may_stop=True)
+def feed(pieces, stops=(), include_stop=False, reasoning="none"):
+    pieces, text, chunks, stop = list(pieces), ReplyText(list(stops), include_stop, reasoning), [], None
+    for count, piece in enumerate(pieces, 1):
+        stop = text.add(piece, may_stop=True, is_last=count == len(pieces))
         chunks.append(text.take())
         if stop:
             break
@@ -40,6 +42,30 @@ def test_text_ends_at_the_first_stop_however_it_is_cut(pieces, stops, include_st
     for cut in (pieces, [data], [bytes([byte]) for byte in data]):
         chunks, stop = feed(cut, stops, include_stop)
         assert ("".join(chunks), stop) == (expected, expected_stop)
+
+
+def read(reasoning, chunks):
+    reader = ReplyReader(ReplySyntax(reasoning, None, (), frozenset(), answer_is_constrained=False))
+    deltas = [*(reader.read(Delta(0, chunk)) for chunk in chunks), reader.read(Delta(0, finish_reason="stop"))]
+    return "".join(delta.reasoning for delta in deltas), "".join(delta.text for delta in deltas)
+
+
+@settings(max_examples=1000, derandomize=True, deadline=None)
+@given(
+    st.sampled_from(["open", "optional"]),
+    st.lists(st.sampled_from(["<think>", "</think>", "</thi", "<th", "\n", " ", "a", "é"])).map("".join),
+    st.lists(st.sampled_from(["\n", "\n\n", "a", "é", "<", ">", "think", "</think>", ">a", "\na"]), max_size=3),
+    st.booleans(),
+    st.integers(2, 9),
+)
+def test_a_chat_stops_only_within_the_answer_that_the_reader_gives(reasoning, whole, stops, include_stop, size):
+    thought, answer = read(reasoning, [whole])
+    kept, expected_stop = feed([answer.encode()], stops, include_stop)
+    data = whole.encode()
+    for length in (1, size, 1000):
+        pieces = [data[start : start + length] for start in range(0, len(data), length)]
+        chunks, stop = feed(pieces, stops, include_stop, reasoning)
+        assert (read(reasoning, chunks), stop) == ((thought, "".join(kept)), expected_stop)
 
 
 def test_no_part_of_a_split_stop_is_sent_and_a_near_match_is_released():

@@ -4,7 +4,10 @@ import time
 import uuid
 from collections.abc import Callable
 
+from pydantic import ValidationError
+
 from outrider.cluster.chat import RenderedChat
+from outrider.errors import Failure, describe_invalid
 from outrider.outputs import CompletionOutput, Delta, Logprob, RequestOutput, TokenLogprobs, ToolCall
 from outrider.sched import messages as m
 from outrider.structured_outputs import StructuredOutputsParams
@@ -23,7 +26,7 @@ class Generation:
         max_draft_size: int,
         constraint: StructuredOutputsParams | None,
     ) -> None:
-        self._constraint = constraint
+        self._answer_class = constraint.answer_class if constraint else None
         self.specs = specs
         self.spec_bytes = spec_bytes  # of each, on the wire
         self.output = RequestOutput(uuid.uuid4().hex, prompt, specs[0].prompt, [])
@@ -64,10 +67,25 @@ class Generation:
                 self.output.prompt_logprobs = delta.prompt_logprobs
         if self._readers:
             delta = self._readers[index].read(delta)
-        _extend(self.output.outputs[index], delta)
+        sample = self.output.outputs[index]
+        _extend(sample, delta)
+        if delta.finish_reason == "stop" and (failure := self._class_failure(sample)):
+            sample.finish_reason, sample.error = delta.finish_reason, delta.error = "error", failure
         if delta.finish_reason:
             self.output.finished = all(output.finish_reason for output in self.output.outputs)
         return delta
+
+    def _class_failure(self, sample: CompletionOutput) -> Failure | None:
+        """The scheduler has checked the schema, but only this process has the class and its validators."""
+        grammar = self.specs[0].grammar
+        if not (self._answer_class and grammar) or sample.tool_calls:
+            return None
+        try:
+            self._answer_class.model_validate_json(sample.text if self._readers else grammar.answer_in(sample.text))
+        except Exception as error:  # a validator may raise anything
+            reason = describe_invalid(error) if isinstance(error, ValidationError) else repr(error)
+            return Failure("invalid_reply", f"the reply is not a valid {self._answer_class.__name__}: {reason}")
+        return None
 
     def _logprobs(self, entries: list[m.Ranked]) -> TokenLogprobs:
         return {entry.token: Logprob(entry.logprob, entry.rank, self._text_of(entry.token)) for entry in entries}

@@ -53,7 +53,7 @@ def _build_answer(spec: GrammarSpec, vocabulary: Vocabulary, controls: Mapping[s
             (root,), rules = json_rules([(Document(json.loads(spec.source)), _max_whitespace(spec, {}))])
             return Built(xgrammar.Grammar.from_ebnf(f"root ::= {root}\n{rules}"))
         case "regex":
-            return Built(xgrammar.Grammar.from_regex(spec.source))
+            return Built(xgrammar.Grammar.from_regex(ebnf.widen_hex_escapes(spec.source)))
         case "choice":
             return Built(xgrammar.Grammar.from_ebnf("root ::= " + "|".join(map(ebnf.literal, json.loads(spec.source)))))
         case "grammar":

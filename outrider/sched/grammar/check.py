@@ -8,7 +8,7 @@ import xgrammar
 from outrider.errors import InvalidReplyError
 from outrider.sched.grammar.build import build_for_check
 from outrider.sched.grammar.schema import Document
-from outrider.sched.grammar.spec import THINK_END, THINK_START, GrammarSpec
+from outrider.sched.grammar.spec import GrammarSpec
 from outrider.sched.vocabulary import Vocabulary
 
 _NUM_CACHED = 32
@@ -21,16 +21,12 @@ class Checker:
         tokenizer = xgrammar.TokenizerInfo([b"a", b"end"], stop_token_ids=[1])
         self._compiler = xgrammar.GrammarCompiler(tokenizer, max_threads=1, cache_enabled=False)
         self._compiled = lru_cache(_NUM_CACHED)(self._compile)
-        self._document = lru_cache(_NUM_CACHED)(lambda source: Document(json.loads(source)))
+        self._document = lru_cache(_NUM_CACHED)(lambda spec: Document(json.loads(spec.source)))
 
     def check(self, spec: GrammarSpec, text: str) -> None:
-        has_reasoning = spec.reasoning == "open" or (spec.reasoning == "optional" and text.startswith(THINK_START))
-        if has_reasoning:
-            _, marker, text = text.partition(THINK_END)
-            if not marker:
-                raise InvalidReplyError(f"the reply ended before {THINK_END}, so it has no answer")
+        has_reasoning, text = spec.starts_with_reasoning(text), spec.answer_in(text)
         if spec.kind == "json":
-            _check_json(self._document(spec.source), text)
+            _check_json(self._document(spec), text)
             return
         compiled, documents = self._compiled(spec, has_reasoning)
         matcher = xgrammar.GrammarMatcher(compiled)

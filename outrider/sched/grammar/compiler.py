@@ -15,7 +15,7 @@ from outrider.sched.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Limits:
-    compile_seconds: float = 30  # neither limit counts time spent waiting for a worker
+    compile_seconds: float = 30  # both are the worker's CPU time, so no wait or pause counts
     check_seconds: float = 10
     memory_bytes: int = 2 << 30  # for each worker, beyond what it starts with
     grammar_bytes: int = 128 << 20

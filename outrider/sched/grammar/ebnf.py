@@ -78,8 +78,12 @@ def character_class(ranges: Ranges) -> str:
 
 
 def text_of(grammar: xgrammar.Grammar) -> str:
-    # xgrammar prints "éa" as "\xe9a", but reads all three hex digits back as one character.
-    return re.sub(r"\\x([0-9a-f]{2})|\\.", lambda m: rf"\u00{m[1]}" if m[1] else m[0], str(grammar))
+    return widen_hex_escapes(str(grammar))
+
+
+def widen_hex_escapes(source: str) -> str:
+    # xgrammar prints "éa" as "\xe9a", but reads all three hex digits as one character.
+    return re.sub(r"\\x([0-9a-fA-F]{2})|\\.", lambda m: rf"\u00{m[1]}" if m[1] else m[0], source)
 
 
 def replace_literals(source: str, replace: Callable[[str], str | None]) -> str:

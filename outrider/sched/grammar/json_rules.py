@@ -112,7 +112,7 @@ class _JsonRules:
             yield '"{"', ['"{"', self._object(branch)]
 
     def _constant(self, value: Any) -> tuple[str, Alternative]:
-        text = json.dumps(value, ensure_ascii=False)
+        text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()  # a lone surrogate
         start = text if text.isalpha() else text[0]
         return _NUMBER_START if start in "-0123456789" else literal(start), [literal(text)]
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import xgrammar
 
+from outrider.class_schemas import IPV4_PATTERN
 from outrider.sched.grammar import automata
 from outrider.sched.grammar.automata import ANY_CHARACTER, ANY_TEXT, Automaton, Ranges
 from outrider.sched.grammar.branches import Branch, Not
@@ -32,7 +33,19 @@ _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = rf"({_YEAR}-{_DAY}|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_GROUP = _HEX + "{1,4}"
+
+
+def _groups(low: int, high: int) -> str:
+    return f"({_GROUP}(:{_GROUP}){{{max(low - 1, 0)},{high - 1}}}){'' if low else '?'}" if high else ""
+
+
+_SHORT_IPV6 = "|".join(f"{_groups(before, before)}::{_groups(0, 7 - before)}" for before in range(8))
+_IPV6 = f"({_groups(8, 8)}|{_SHORT_IPV6}|::ffff:{IPV4_PATTERN})"
+_IPV4_PREFIX, _IPV6_PREFIX = r"(/([12]?\d|3[0-2]))?", r"(/([1-9]?\d|1[01]\d|12[0-8]))?"
+_COUNT = r"\d{1,6}"  # more would overflow a timedelta
+_CLOCK = rf"T({_COUNT}H({_COUNT}M({_COUNT}S)?)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
+_DAYS = rf"({_COUNT}Y({_COUNT}M({_COUNT}D)?)?|{_COUNT}M({_COUNT}D)?|{_COUNT}D)"
 _HOST = r"[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*"
 _FORMAT_PATTERNS = {
     "date": _DATE,
@@ -40,12 +53,20 @@ _FORMAT_PATTERNS = {
     "date-time": f"{_DATE}T{_TIME}",
     "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOST}",
     "hostname": _HOST,
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "duration": f"P({_DAYS}({_CLOCK})?|{_CLOCK}|{_COUNT}W)",
+    "ipv4": IPV4_PATTERN,
+    "ipv6": _IPV6,
     "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:([\w.~!$&'()*+,;=:@/?#-]|%{_HEX}{{2}})*",
     "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    # pydantic's own
+    "ipvanyaddress": f"({IPV4_PATTERN}|{_IPV6})",
+    **{f"ipv4{noun}": IPV4_PATTERN + _IPV4_PREFIX for noun in ("interface", "network")},
+    **{f"ipv6{noun}": _IPV6 + _IPV6_PREFIX for noun in ("interface", "network")},
+    **{f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for n in range(1, 9)},
 }
-_FORMATS = {*_FORMAT_PATTERNS, "duration", "ipv6", "uri-reference", "uri-template", "json-pointer"}
-_CALENDAR_FORMATS = {"date", "time", "date-time"}  # xgrammar's allow February 31 and a 61st second
+# xgrammar's others allow too much, such as February 31 and an octet with a leading zero.
+_XGRAMMAR_FORMATS = {"email", "hostname", "uri", "uuid", "uri-reference", "uri-template", "json-pointer"}
+_FORMATS = {*_FORMAT_PATTERNS, *_XGRAMMAR_FORMATS}
 _OTHER_KEYWORDS: list[str | Not] = ["pattern", "minLength", "maxLength", Not.PATTERN, Not.ENUM]
 
 
@@ -55,7 +76,7 @@ class StringRules:
 
     def value(self, branch: Branch) -> Alternative:
         formats = [name for name in branch.all("format") if name in _FORMATS]
-        if formats and formats[0] not in _CALENDAR_FORMATS and not any(map(branch.all, _OTHER_KEYWORDS)):
+        if formats and formats[0] in _XGRAMMAR_FORMATS and not any(map(branch.all, _OTHER_KEYWORDS)):
             return [self._rules.embed(xgrammar.Grammar.from_json_schema({"type": "string", "format": formats[0]}))]
         return self.string(self.automaton(branch), branch)
 

@@ -16,7 +16,8 @@ import msgspec
 import numpy as np
 from cachetools import LRUCache, cached
 
-from outrider.sched.grammar.state import GrammarState, pack_mask
+from outrider.sched.grammar.state import GrammarState
+from outrider.sched.grammar.utf8 import Utf8Tokens, pack_mask
 from outrider.sched.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -40,13 +41,14 @@ class Grammar:
     serialized: bytes
     compiled: "xgrammar.CompiledGrammar"
     admitted: np.ndarray  # the mask of ordinary tokens, EOS and the control tokens that the grammar names
+    utf8: Utf8Tokens
     eos_token_ids: tuple[int, ...]
     num_bytes: int
 
     def start(self) -> GrammarState:
         import xgrammar
 
-        return GrammarState(xgrammar.GrammarMatcher(self.compiled), self.admitted, self.eos_token_ids)
+        return GrammarState(xgrammar.GrammarMatcher(self.compiled), self.admitted, self.utf8, self.eos_token_ids)
 
 
 def grammar_cache(max_bytes: int) -> LRUCache:
@@ -75,17 +77,36 @@ class GrammarLoader:
     def load(self, serialized: bytes) -> Grammar:
         return self._load(serialized)
 
+    def compile(self, source: str, cache_salt: str | None) -> "xgrammar.CompiledGrammar":
+        """A compiler caches grammars and single rules by their text alone, so a salted grammar gets a new one."""
+        return (self.compiler if cache_salt is None else self._new_compiler()).compile_grammar(source)
+
     @cached_property
     def compiler(self) -> "xgrammar.GrammarCompiler":
+        return self._new_compiler()
+
+    def _new_compiler(self) -> "xgrammar.GrammarCompiler":
+        import xgrammar
+
+        return xgrammar.GrammarCompiler(
+            self._tokenizer,
+            max_threads=1,
+            cache_limit_bytes=_RULE_CACHE_BYTES,
+            enable_dynamic_compilation=self._is_lazy,
+        )
+
+    @cached_property
+    def _tokenizer(self) -> "xgrammar.TokenizerInfo":
         import xgrammar
 
         pieces = list(self._vocabulary.pieces)
         for token in self._vocabulary.special_ids | set(self._eos_token_ids):
             pieces[token] = _CONTROL_PREFIX + pieces[token]
-        tokenizer = xgrammar.TokenizerInfo(pieces, vocab_size=len(pieces), stop_token_ids=list(self._eos_token_ids))
-        return xgrammar.GrammarCompiler(
-            tokenizer, max_threads=1, cache_limit_bytes=_RULE_CACHE_BYTES, enable_dynamic_compilation=self._is_lazy
-        )
+        return xgrammar.TokenizerInfo(pieces, vocab_size=len(pieces), stop_token_ids=list(self._eos_token_ids))
+
+    @cached_property
+    def _utf8(self) -> Utf8Tokens:
+        return Utf8Tokens(self._vocabulary.pieces)
 
     @cached_property
     def _is_ordinary(self) -> np.ndarray:
@@ -95,9 +116,9 @@ class GrammarLoader:
 
     def _deserialize(self, serialized: bytes) -> Grammar:
         wire = msgspec.msgpack.decode(serialized, type=_WireForm)
-        compiled = self.compiler.compile_grammar(zlib.decompress(wire.packed).decode())
+        compiled = self.compile(zlib.decompress(wire.packed).decode(), wire.cache_salt)
         is_admitted = self._is_ordinary.copy()
         is_admitted[[*wire.markers, *self._eos_token_ids]] = True
         admitted = pack_mask(is_admitted)
         num_bytes = len(serialized) + wire.num_compiled_bytes + admitted.nbytes
-        return Grammar(serialized, compiled, admitted, self._eos_token_ids, num_bytes)
+        return Grammar(serialized, compiled, admitted, self._utf8, self._eos_token_ids, num_bytes)

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,11 +19,10 @@ from outrider.errors import Failure, ServiceError
 from outrider.sched.grammar.spec import GrammarSpec
 from outrider.sched.vocabulary import Vocabulary
 
-# Limits are on CPU time, since a low-priority worker on a busy machine gets little. By the clock it has this much more.
-_PATIENCE = 20
 _NICENESS = 5  # a quarter of a contended core: it slows a step by less than a step, and still gets done
 _POLL_SECONDS = 0.05
-_START_SECONDS = 300
+# A job's limit is on CPU time. Other waits count polls, so that a pause of this process counts as one.
+_MAX_POLLS = 6000
 _MAX_IDLE_WORKERS = 3
 
 
@@ -70,22 +68,26 @@ class WorkerPool:
 
     def run(self, job: Job, is_wanted: Callable[[], bool] = lambda: True) -> bytes:
         worker = self._take()
-        deadline = time.monotonic() + _PATIENCE * job.seconds
         try:
             process = psutil.Process(worker.pid)
-            cpu_limit = _cpu_seconds(process) + job.seconds
+            started = used = _cpu_seconds(process)
+            num_idle_polls = 0
             worker.connection.send_bytes(msgspec.msgpack.encode(job))
-            while not worker.connection.poll(min(_POLL_SECONDS, job.seconds)):
+            while not worker.connection.poll(_POLL_SECONDS):
                 if self._is_closed.is_set() or not is_wanted():
                     raise JobLostError("was stopped")
-                if _cpu_seconds(process) > cpu_limit or time.monotonic() > deadline:
-                    raise JobLostError(f"took longer than the limit of {job.seconds:g} s")
+                before, used = used, _cpu_seconds(process)
+                num_idle_polls = num_idle_polls + 1 if used == before else 0
+                if num_idle_polls > _MAX_POLLS:
+                    raise ServiceError("a grammar worker has stopped running")
+                if used - started > job.seconds:
+                    raise JobLostError(f"took longer than the limit of {job.seconds:g} s of CPU time")
             result = msgspec.msgpack.decode(worker.connection.recv_bytes(), type=bytes | Failure)
         except (EOFError, OSError, psutil.Error):
             self._discard(worker)
             limit = self._setup.memory_bytes >> 20
             raise JobLostError(f"crashed, or needed more memory than the limit of {limit} MiB") from None
-        except JobLostError:
+        except (JobLostError, ServiceError):
             self._discard(worker)
             raise
         self._give_back(worker)
@@ -204,8 +206,9 @@ class _Parent:
             self._process.wait()
 
     def _receive(self) -> bytes:
-        deadline = time.monotonic() + _START_SECONDS
-        while not self._control.poll(_POLL_SECONDS):
-            if self._is_closed.is_set() or time.monotonic() > deadline:
-                raise TimeoutError
-        return self._control.recv_bytes()
+        for _ in range(_MAX_POLLS):
+            if self._control.poll(_POLL_SECONDS):
+                return self._control.recv_bytes()
+            if self._is_closed.is_set():
+                break
+        raise TimeoutError

@@ -1,13 +1,15 @@
 """A constraint in the form that crosses the wire, and the quick checks that a client makes on it."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from outrider.errors import InvalidRequestError
+from outrider.class_schemas import ClassSchema
+from outrider.errors import InvalidReplyError, InvalidRequestError
 from outrider.structured_outputs import StructuredOutputsParams
 
 if TYPE_CHECKING:  # imported on use, so that a machine without jsonschema serves all other requests
@@ -19,6 +21,10 @@ MAX_DEPTH = 64
 MAX_LENGTH_CHECKED_IN_CLIENT = 1 << 15
 
 THINK_START, THINK_END = "<think>", "</think>"
+BLANKS = " \t\r\n"  # layout, where they touch a marker
+
+_NUL = r"\\(?:0|x00|u0000|U00000000)"
+_NUL_OR_OTHER_SYMBOL = re.compile(rf"(\0|{_NUL}|\[{_NUL}\])|\[(?:\\.|[^\]\\\[])*\]|\\.")
 
 # "open": the prompt ended inside <think>. "optional": the reply may start with <think>.
 Reasoning = Literal["none", "open", "optional"]
@@ -32,6 +38,17 @@ class GrammarSpec(msgspec.Struct, frozen=True):
     any_whitespace: bool = True
     cache_salt: str | None = None  # so that no tenant can time another's grammars
 
+    def starts_with_reasoning(self, reply: str) -> bool:
+        return self.reasoning == "open" or (self.reasoning == "optional" and reply.startswith(THINK_START))
+
+    def answer_in(self, reply: str) -> str:
+        if not self.starts_with_reasoning(reply):
+            return reply
+        _, marker, answer = reply.partition(THINK_END)
+        if not marker:
+            raise InvalidReplyError(f"the reply ended before {THINK_END}, so it has no answer")
+        return answer
+
 
 def make_spec(params: StructuredOutputsParams, reasoning: Reasoning, cache_salt: str | None = None) -> GrammarSpec:
     """Raises `InvalidRequestError` for faults that are quick to find. Compiling finds the others."""
@@ -44,14 +61,18 @@ def make_spec(params: StructuredOutputsParams, reasoning: Reasoning, cache_salt:
     }
     kind, value = next((kind, value) for kind, value in given.items() if value is not None)
     try:
-        source = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        source = value if isinstance(value, str) else json.dumps(_for_decoding(value), ensure_ascii=False)
         source.encode()  # lone surrogates cannot cross the wire
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{kind} cannot be encoded: {error}") from None
     if len(source) > MAX_SOURCE_LENGTH:
         raise InvalidRequestError(f"{kind} has {len(source)} characters, over the limit of {MAX_SOURCE_LENGTH}")
     if kind in ("json", "structural_tag"):
-        source = _checked_json_source(kind, source)
+        source = _checked_json_source(kind, source, cache_salt)
+    elif kind == "choice":
+        _check_literals(kind, params.choice or [])
+    else:
+        _check_literals(kind, ("\0" for symbol in _NUL_OR_OTHER_SYMBOL.finditer(source) if symbol[1]))
     return GrammarSpec(kind, source, reasoning, not params.disable_any_whitespace, cache_salt)
 
 
@@ -87,8 +108,30 @@ def json_parts(part: Any, place: str = "#/format") -> Iterator[tuple[dict[str, A
             yield from json_parts(child, f"{place}/{key}")
 
 
+def _for_decoding(value: Any) -> Any:
+    """Narrows the schemas of classes. With tools, one lies within a structural tag."""
+    match value:
+        case ClassSchema():
+            return value.for_decoding()
+        case {"format": dict(outermost)}:
+            return {**value, "format": _for_decoding(outermost)}
+        case {"type": "or", "elements": list(options)}:
+            return {**value, "elements": list(map(_for_decoding, options))}
+        case {"type": "json_schema", "json_schema": ClassSchema() as schema}:
+            return {**value, "json_schema": schema.for_decoding()}
+    return value
+
+
+def _check_literals(kind: Kind, texts: Iterable[str]) -> None:
+    """xgrammar cuts a literal at a NUL, and no UTF-8 spells a surrogate. A JSON string can escape both."""
+    if found := re.search("[\0\ud800-\udfff]", "".join(texts)):
+        raise InvalidRequestError(
+            f"{kind} holds the character U+{ord(found[0]):04X}, which only a JSON schema may name"
+        )
+
+
 @lru_cache(maxsize=64)
-def _checked_json_source(kind: Kind, source: str) -> str:
+def _checked_json_source(kind: Kind, source: str, _cache_salt: str | None) -> str:
     """Gives the cache's copy, so that many prompts with one schema hold it once."""
     from outrider.sched.grammar.schema import Document, walk_json
 
@@ -100,6 +143,9 @@ def _checked_json_source(kind: Kind, source: str) -> str:
         raise InvalidRequestError(f"{kind} is not valid JSON: {error}") from None
     if any(len(path) > MAX_DEPTH for path, _ in walk_json(value)):
         raise InvalidRequestError(f"{kind} is nested deeper than the limit of {MAX_DEPTH}")
+    if kind == "structural_tag":
+        outside_schemas = (part for path, part in walk_json(value) if {"json_schema", "schema"}.isdisjoint(path))
+        _check_literals(kind, (part for part in outside_schemas if isinstance(part, str)))
     if len(source) <= MAX_LENGTH_CHECKED_IN_CLIENT:
         if kind == "json":
             Document(value)

@@ -1,16 +1,24 @@
 """Where one reply stands in its grammar, and which tokens may come next."""
 
+import operator
 import time
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from outrider.sched.draft import Draft
+from outrider.sched.grammar.utf8 import COMPLETE, Utf8Tokens, pack_mask
 
 if TYPE_CHECKING:
     import xgrammar
 
 _ALL_ALLOWED = -1
+# Every stream waits while a grammar is matched, and an ambiguous one gets slower with each token. xgrammar counts none
+# of that work (its list of parser states stays short), so CPU time is the only measure.
+SLOW_TOKEN_SECONDS = 0.05
+_MAX_SLOW_SECONDS = 0.5
+_MAX_DRAFTED_SECONDS = 0.002
+_NUM_RETIMINGS = 2
 
 
 class GrammarState:
@@ -19,36 +27,55 @@ class GrammarState:
     A path is a run of guesses after the committed tokens. The matcher stays at the last path asked about.
     """
 
-    def __init__(self, matcher: "xgrammar.GrammarMatcher", admitted: np.ndarray, eos_token_ids: tuple[int, ...]):
+    def __init__(
+        self, matcher: "xgrammar.GrammarMatcher", admitted: np.ndarray, utf8: Utf8Tokens, eos_token_ids: tuple[int, ...]
+    ) -> None:
         self._matcher = matcher
         self._admitted = admitted  # the mask of the tokens that this grammar may ever allow
+        self._utf8 = utf8
         self._eos_token_ids = eos_token_ids
         self._cursor: list[int] = []  # the guesses that the matcher holds, never an EOS
+        self._pending = [COMPLETE]  # after the committed tokens, and after each of those guesses
         self._has_ended = False
-        self.seconds_per_token = 0.0  # CPU time lately spent on a mask or a committed token, with a short memory
+        self._row_seconds = 0.0  # of the slowest of the last masks
+        self._mean_seconds = 0.0  # for a token, lately
+        self._slow_seconds = 0.0  # spent on slow tokens, less what quick ones have made up since
+
+    @property
+    def is_worth_drafting(self) -> bool:
+        return self._mean_seconds <= _MAX_DRAFTED_SECONDS
+
+    @property
+    def is_too_slow(self) -> bool:
+        return self._slow_seconds > _MAX_SLOW_SECONDS
 
     def advance(self, token: int) -> None:
         started = time.thread_time()
         if not self.is_legal((token,)):
             raise ValueError(f"token {token} is not legal here")
-        self._note_time(started, num_tokens=1)
         self._has_ended = token in self._eos_token_ids
+        if not self._has_ended:
+            self._charge(token, self._row_seconds + time.thread_time() - started)
         self._cursor.clear()
+        del self._pending[:-1]
 
     def masks(self, draft: Draft) -> np.ndarray:
         """int32 [len(draft) + 1, words]. A row after an illegal guess or an EOS allows everything."""
-        paths, started = draft.paths(), time.thread_time()
+        paths, times = draft.paths(), [time.thread_time()]
         masks = np.full((len(paths), len(self._admitted)), _ALL_ALLOWED, np.int32)
         for row in sorted(range(len(paths)), key=paths.__getitem__):  # depth first, to accept each guess once
             if self._seek(paths[row]):
                 self._fill(masks[row])
-        self._note_time(started, len(paths))
+            times.append(time.thread_time())
+        self._row_seconds = max(map(operator.sub, times[1:], times))
         return masks
 
     def is_legal(self, path: tuple[int, ...]) -> bool:
-        if path and path[-1] in self._eos_token_ids:
-            return self._seek(path[:-1]) and (self._matcher.is_completed() or _allows(self._mask(), path[-1]))
-        return self._seek(path)
+        if not path or path[-1] not in self._eos_token_ids:
+            return self._seek(path)
+        if not self._seek(path[:-1]):
+            return False
+        return (self._pending[-1] == COMPLETE and self._matcher.is_completed()) or _allows(self._mask(), path[-1])
 
     def mask_after(self, path: tuple[int, ...]) -> np.ndarray | None:
         """int32 [words], or None if the path is illegal or has ended."""
@@ -58,8 +85,17 @@ class GrammarState:
         """The whole characters that must come next. Empty in the middle of a character."""
         return self._matcher.find_jump_forward_string().encode() if self._seek(path) else b""
 
-    def _note_time(self, started: float, num_tokens: int) -> None:
-        self.seconds_per_token += 0.2 * ((time.thread_time() - started) / num_tokens - self.seconds_per_token)
+    def _charge(self, token: int, seconds: float) -> None:
+        """`seconds` may hold a pause or a guess's mask, so a token counts as slow only if it is so again and again."""
+        for _ in range(_NUM_RETIMINGS):
+            if seconds > SLOW_TOKEN_SECONDS:
+                started = time.thread_time()
+                self.mask_after(())
+                self._seek((token,))
+                seconds = min(seconds, time.thread_time() - started)
+        self._mean_seconds += 0.2 * (seconds - self._mean_seconds)
+        change = seconds if seconds > SLOW_TOKEN_SECONDS else -SLOW_TOKEN_SECONDS
+        self._slow_seconds = max(0.0, self._slow_seconds + change)
 
     def _seek(self, path: tuple[int, ...]) -> bool:
         """Moves the matcher to the end of `path`, and says whether the reply can go on from there."""
@@ -72,12 +108,14 @@ class GrammarState:
             num_shared += 1
         if num_shared < len(self._cursor):
             self._matcher.rollback(len(self._cursor) - num_shared)
-            del self._cursor[num_shared:]
+            del self._cursor[num_shared:], self._pending[num_shared + 1 :]
         for token in path[num_shared:]:
             is_text = _allows(self._admitted, token) and token not in self._eos_token_ids
-            if not (is_text and self._matcher.accept_token(token)):
+            pending = self._utf8.after(self._pending[-1], token) if is_text else None
+            if not (pending and self._matcher.accept_token(token)):
                 return False
             self._cursor.append(token)
+            self._pending.append(pending)
         return True
 
     def _mask(self) -> np.ndarray:
@@ -88,14 +126,10 @@ class GrammarState:
     def _fill(self, mask: np.ndarray) -> None:
         self._matcher.fill_next_token_bitmask(mask)
         mask &= self._admitted  # in free text, xgrammar allows every control token and even padding
+        mask &= self._utf8.masks[self._pending[-1]]
         if not mask.any():
             # The vocabulary cannot spell what must follow. Ending here makes the reply fail its check.
             mask[:] = pack_mask(np.isin(np.arange(32 * len(mask)), self._eos_token_ids))
-
-
-def pack_mask(is_allowed: np.ndarray) -> np.ndarray:
-    """bool [tokens] to int32 [words]."""
-    return np.packbits(np.pad(is_allowed, (0, -len(is_allowed) % 32)), bitorder="little").view(np.int32)
 
 
 def _allows(mask: np.ndarray, token: int) -> bool:

@@ -15,6 +15,7 @@ import msgspec
 import psutil
 
 from outrider.errors import Failure, InvalidReplyError, InvalidRequestError, OutriderError
+from outrider.sched.grammar import automata
 from outrider.sched.grammar.build import build_for_masks
 from outrider.sched.grammar.check import Checker
 from outrider.sched.grammar.ebnf import text_of
@@ -29,7 +30,8 @@ class _Jobs:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._checker = Checker(setup.vocabulary)
-        self._compiler = GrammarLoader(setup.vocabulary, setup.eos_token_ids, is_lazy=False).compiler
+        self._loader = GrammarLoader(setup.vocabulary, setup.eos_token_ids, is_lazy=False)
+        _ = self._loader.compiler  # once, before any fork
 
     def serve(self, connection: Connection) -> None:
         lower_priority(self._setup.niceness)
@@ -46,6 +48,7 @@ class _Jobs:
             connection.send_bytes(msgspec.msgpack.encode(result))
 
     def _run(self, job: Job) -> bytes | Failure:
+        automata.searching.cache_clear()  # it knows no salt
         try:
             if job.text is None:
                 return self._compile(job)
@@ -64,7 +67,7 @@ class _Jobs:
     def _compile(self, job: Job) -> bytes:
         built = build_for_masks(job.spec, self._setup.vocabulary)
         source = text_of(built.grammar)  # given the object, xgrammar would print and misread it itself
-        compiled = self._compiler.compile_grammar(source)
+        compiled = self._loader.compile(source, job.spec.cache_salt)
         if compiled.memory_size_bytes > self._setup.grammar_bytes:
             limit = self._setup.grammar_bytes >> 20
             raise InvalidRequestError(f"the compiled {job.spec.kind} is larger than the limit of {limit} MiB")

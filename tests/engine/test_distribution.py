@@ -1,8 +1,10 @@
 """Sampled replies fit the target's exact distribution, whatever the drafter and the acceptance rule."""
 
 import collections
+import functools
 import itertools
 import random
+import types
 from unittest import mock
 
 import numpy as np
@@ -13,23 +15,35 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from outrider import SamplingParams, StructuredOutputsParams
 from outrider.drafters.base import DraftStream
+from outrider.sched import constraints
+from outrider.sched.costs import PassCosts
+from outrider.sched.grammar.spec import make_spec
+from outrider.sched.scheduler import Scheduler
 from tests.support.engine import cheap_rows, ids, local
-from tests.support.tiny import load_stock, make_tokenizer, stock_logits
+from tests.support.tiny import EOS, load_stock, make_tokenizer, stock_logits
 
-pytestmark = pytest.mark.usefixtures("shared_compiler")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_compiler")]
 
 LETTERS = make_tokenizer().convert_tokens_to_ids(list("ABCDE"))
 PROMPT = [*LETTERS, *LETTERS[::-1]]
 BIAS = dict.fromkeys(LETTERS, 50.0)  # leaves a vocabulary of five
-NUM_SAMPLES = 128 * 10  # the rarest pair is then expected seven times, which is enough for a chi-square
+NUM_SAMPLES = 3072
 THRESHOLD = 1e-4
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    """The ratio rule serves only unseeded requests, so seed its sources instead."""
+    """The ratio rule serves only unseeded requests, so seed its sources instead.
+
+    Its draws also follow the drafts, so stop the clocks by which those are chosen.
+    """
     generator = random.Random(0)
+    stopped = types.SimpleNamespace(monotonic=lambda: 0.0, thread_time=lambda: 0.0)
     with (
+        mock.patch("outrider.drafters.growth.time", stopped),
+        mock.patch("outrider.sched.grammar.state.time", stopped),
+        mock.patch.object(Scheduler, "__init__", functools.partialmethod(Scheduler.__init__, clock=stopped.monotonic)),
+        mock.patch.object(PassCosts, "seconds", lambda _, num_rows: 0.001 * num_rows),
         mock.patch("secrets.randbits", generator.getrandbits),
         mock.patch("outrider.drafters.from_logits._random", random.Random(1)),
         mock.patch("outrider.actors.sampler.random", mock.Mock(Random=lambda: random.Random(2))),
@@ -59,7 +73,11 @@ def p_value(folder, speculation, regex=None):
     )
     params.structured_outputs = StructuredOutputsParams(regex=regex) if regex else None
     with cheap_rows(), local(folder, speculative_config=speculation, max_num_seqs=32) as llm:
-        outputs = llm.generate([ids(PROMPT)] * (NUM_SAMPLES // 128), params, use_tqdm=False)
+        if regex:  # compiled beforehand, so that no thread decides the order of admission
+            spec = make_spec(params.structured_outputs, "none")
+            constraints.GrammarCompiler(llm.preparer.vocabulary, (EOS,)).compile(spec).result()
+        # One request at a time, since a later one would join at whichever step it happened to meet.
+        outputs = [llm.generate(ids(PROMPT), params, use_tqdm=False)[0] for _ in range(NUM_SAMPLES // params.n)]
         counts = llm.status()["speculation"]
     assert NUM_SAMPLES / 8 < counts["accepted_tokens"] < counts["draft_tokens"]
     seen = collections.Counter(tuple(sample.token_ids[1:3]) for output in outputs for sample in output.outputs)

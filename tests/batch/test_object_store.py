@@ -5,8 +5,11 @@ from contextlib import closing
 
 import fsspec
 import pytest
+from aiobotocore.client import AioBaseClient
+from botocore.exceptions import ClientError
 from moto.server import ThreadedMotoServer
 from s3fs import S3FileSystem
+from s3fs.errors import translate_boto_error
 
 from outrider.cluster.batch import outputs
 from outrider.cluster.batch.backlog import Shard
@@ -25,9 +28,9 @@ def s3():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-        options = {"endpoint_url": endpoint, "key": "test", "secret": "test", "use_listings_cache": False}
+        options = {"endpoint_url": endpoint, "key": "test", "secret": "test"}
         patch.setitem(fsspec.config.conf, "s3", options)
-        yield fsspec.filesystem("s3")
+        yield fsspec.filesystem("s3", use_listings_cache=False)
     server.stop()
 
 
@@ -75,3 +78,49 @@ def test_the_slower_of_two_jobs_stops(llm, s3, bucket):
     with pytest.raises(BatchError, match="another job"), closing(slower):
         slower.run(llm)
     assert written(s3, bucket) == expected_texts(llm, LINES)
+
+
+def refuse(monkeypatch, method, code, times):
+    """The store answers that many calls with an error, which s3fs translates as usual."""
+    call, left = AioBaseClient._make_api_call, [times]
+
+    async def refusing(client, name, parameters):
+        if name == method and left[0]:
+            left[0] -= 1
+            raise ClientError({"Error": {"Code": code, "Message": code}}, name)
+        return await call(client, name, parameters)
+
+    monkeypatch.setattr(AioBaseClient, "_make_api_call", refusing)
+
+
+def test_a_refused_listing_stops_the_job_before_a_model_is_needed(bucket, monkeypatch):
+    refuse(monkeypatch, "ListObjectsV2", "AccessDenied", times=99)
+    with pytest.raises(BatchError, match=r"cannot list .*/out: PermissionError: AccessDenied"):
+        Job(f"{bucket}/in.jsonl", f"{bucket}/out", Shard(), {})
+
+
+def test_a_listing_that_fails_once_is_asked_for_again(llm, bucket, monkeypatch):
+    run_job(llm, f"{bucket}/in.jsonl", f"{bucket}/out")
+    refuse(monkeypatch, "ListObjectsV2", "BadGateway", times=1)
+    assert "(12 done by an earlier run)" in run_job(llm, f"{bucket}/in.jsonl", f"{bucket}/out")
+
+
+def test_a_folder_is_not_an_empty_input(s3, bucket):
+    s3.pipe_file(f"{bucket}/inputs/in.jsonl", jsonl(LINES))
+    with pytest.raises(BatchError, match="is a folder"):
+        Job(f"{bucket}/inputs", f"{bucket}/out", Shard(), {})
+
+
+def test_a_race_is_noticed_in_any_stores_wording(llm, s3, bucket, monkeypatch):
+    def lose(path, data, **options):
+        s3.pipe_file(path, b"the other job's")
+        raise translate_boto_error(ClientError({"Error": {"Code": "PreconditionFailed"}}, "PutObject"))
+
+    monkeypatch.setattr(outputs.Location(bucket).fs, "pipe_file", lose)
+    with pytest.raises(BatchError, match="another job"):
+        run_job(llm, f"{bucket}/in.jsonl", f"{bucket}/out")
+
+
+def test_a_store_that_ignores_the_condition_keeps_its_parts(llm, s3, bucket, monkeypatch):
+    monkeypatch.setattr(outputs.Location(bucket).fs, "pipe_file", lambda path, data, mode: s3.pipe_file(path, data))
+    test_the_slower_of_two_jobs_stops(llm, s3, bucket)

@@ -1,6 +1,8 @@
 """The lines that still need a row. They wait on disk, so memory does not grow with the input."""
 
+import contextlib
 import hashlib
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,6 +20,17 @@ class Shard:
     count: int = 1
 
 
+@contextlib.contextmanager
+def _reporting_temporary_file() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        choices = (os.environ.get("SQLITE_TMPDIR"), os.environ.get("TMPDIR"), "/var/tmp", "/usr/tmp", "/tmp")
+        folder = next((each for each in choices if each and os.access(each, os.W_OK)), ".")  # as SQLite chooses
+        message = f"cannot keep a copy of the input in {folder}: {error}. Set TMPDIR to a folder with room for it"
+        raise BatchError(message) from None
+
+
 class Backlog:
     """Reads the input once, so that neither a later change to it nor a dropped connection can affect the job."""
 
@@ -31,19 +44,26 @@ class Backlog:
             CREATE TABLE ids (id TEXT PRIMARY KEY, number INTEGER) WITHOUT ROWID;
         """)
         self.digest = source.attempt("read", self._read)
-        self.num_lines: int = self._database.execute("SELECT count(*) FROM lines").fetchone()[0]
+        with _reporting_temporary_file():
+            self.num_lines: int = self._database.execute("SELECT count(*) FROM lines").fetchone()[0]
 
     def __iter__(self) -> Iterator[Line]:
-        return (Line(*row) for row in self._database.execute("SELECT * FROM lines ORDER BY position"))
+        with _reporting_temporary_file():
+            for row in self._database.execute("SELECT * FROM lines ORDER BY position"):
+                yield Line(*row)
 
     def remove(self, index: int) -> bool:
         """Whether the line was still there."""
-        return self._database.execute("DELETE FROM lines WHERE position = ?", (index,)).rowcount == 1
+        with _reporting_temporary_file():
+            return self._database.execute("DELETE FROM lines WHERE position = ?", (index,)).rowcount == 1
 
     def close(self) -> None:
         self._database.close()
 
+    @_reporting_temporary_file()
     def _read(self) -> str:
+        if self._source.fs.info(self._source.path)["type"] == "directory":  # a store would open it as an empty file
+            raise BatchError(f"the input {self._source.url} is a folder")
         self._database.executescript("DELETE FROM lines; DELETE FROM ids;")  # this may be a second attempt
         # A byte that is not UTF-8 is kept, and fails only its own line.
         options = {"compression": "infer", "encoding": "utf-8", "errors": "surrogateescape"}

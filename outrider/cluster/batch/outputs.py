@@ -35,7 +35,9 @@ class Output(Protocol):
 def open_output(location: Location) -> Output:
     if infer_compression(location.path):
         raise BatchError(f"the output is not compressed, so it cannot be named {location.url}")
-    return location.attempt("write to", lambda: (FileOutput if location.is_local else PartsOutput)(location))
+    if location.is_local:
+        return location.attempt("write to", lambda: FileOutput(location))
+    return location.attempt("list", lambda: PartsOutput(location))
 
 
 class FileOutput:
@@ -59,20 +61,20 @@ class FileOutput:
             raise BatchError(f"another job is writing to {location.url}") from None
 
     def rows(self) -> Iterator[bytes]:
-        self._file.seek(0)
-        for row in self._file:
-            self._num_whole_bytes += len(row) if row.endswith(b"\n") else 0
-            yield row
+        with self._location.reporting("read"):
+            self._file.seek(0)
+            for row in self._file:
+                self._num_whole_bytes += len(row) if row.endswith(b"\n") else 0
+                yield row
 
     def start(self) -> None:
-        self._file.truncate(self._num_whole_bytes)
+        with self._location.reporting("write to"):
+            self._file.truncate(self._num_whole_bytes)
 
     def write(self, row: bytes) -> None:
-        try:
+        with self._location.reporting("write to"):
             self._file.write(row)
             self._file.flush()
-        except OSError as error:
-            raise BatchError(f"cannot write to {self._location.url}: {error}") from None
 
     def tick(self) -> None:
         pass
@@ -93,9 +95,14 @@ class PartsOutput:
         self._folder = location.path.rstrip("/")
         self._unsaved = bytearray()
         self._last_save = time.monotonic()
-        if location.fs.isfile(self._folder):
+        try:
+            entries = location.fs.ls(self._folder, detail=True)
+        except FileNotFoundError:
+            entries = []
+        paths = [entry["name"] for entry in entries if entry["type"] != "directory"]
+        if self._folder in paths:
             raise BatchError(f"{location.url} is an object, but the output at a URL is a folder of parts")
-        names = (path.rpartition("/")[2] for path in location.fs.find(self._folder, maxdepth=1))
+        names = (path.rpartition("/")[2] for path in paths)
         self._numbers = sorted(int(match[1]) for match in map(_PART_NAME.fullmatch, names) if match)
         self._next_number = max(self._numbers, default=0) + 1
 
@@ -129,13 +136,17 @@ class PartsOutput:
 
     def _save(self) -> None:
         data, self._unsaved = bytes(self._unsaved), bytearray()
+        path, fs = self._path(self._next_number), self._location.fs
 
         def create() -> None:
+            # Stores word a refusal to overwrite in different ways, and some do overwrite, so each attempt looks first.
             try:
-                self._location.fs.pipe_file(self._path(self._next_number), data, mode="create")
-            except FileExistsError:
-                if self._read(self._next_number) != data:  # or else it is our own write, whose answer was lost
-                    raise BatchError(f"another job is writing to {self._location.url}") from None
+                stored = fs.cat_file(path)
+            except (FileNotFoundError, PermissionError):  # S3 may say the latter of a missing key; the write decides
+                fs.pipe_file(path, data, mode="create")
+            else:
+                if stored != data:  # or else it is our own write, whose answer was lost
+                    raise BatchError(f"another job is writing to {self._location.url}")
 
         self._location.attempt("write to", create)
         self._next_number += 1

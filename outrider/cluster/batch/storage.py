@@ -1,21 +1,20 @@
 """Paths and URLs, through fsspec."""
 
+import contextlib
 import logging
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
 
-import fsspec
+import aiohttp
+import fsspec.core
 import tenacity
 from fsspec.implementations.local import LocalFileSystem
 
 from outrider.errors import OutriderError
 
-T = TypeVar("T")
-
 logger = logging.getLogger("outrider")
 
 _MAX_ATTEMPTS = 8  # about a minute of waiting
-_PERMANENT = (OutriderError, FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, ValueError)
+_PERMANENT = (OutriderError, FileNotFoundError, PermissionError, IsADirectoryError, ValueError)
 
 
 class BatchError(OutriderError):
@@ -26,23 +25,45 @@ class Location:
     def __init__(self, url: str) -> None:
         self.url = url
         try:
-            self.fs, self.path = fsspec.url_to_fs(url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
+            self.fs, self.path = fsspec.core.url_to_fs(url)
+        except Exception as error:  # some stores connect at once
             raise BatchError(f"cannot use {url}: {error}") from None
         self.is_local = isinstance(self.fs, LocalFileSystem)
 
-    def attempt(self, verb: str, action: Callable[[], T]) -> T:
-        """Each store has its own error types, so all are retried but those known to be permanent."""
+    def attempt[T](self, verb: str, action: Callable[[], T]) -> T:
+        """`action` must not ask fsspec's `exists`, `isfile`, `find` or `walk`, which take any error for absence."""
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda e: isinstance(e, Exception) and not isinstance(e, _PERMANENT)),
+            retry=tenacity.retry_if_exception(_may_pass),
             stop=tenacity.stop_after_attempt(1 if self.is_local else _MAX_ATTEMPTS),
             wait=tenacity.wait_exponential(multiplier=0.5, max=30),
+            before=lambda _: self.fs.invalidate_cache(),
             before_sleep=tenacity.before_sleep_log(logger, logging.WARNING),
             reraise=True,
         )
-        try:
+        with self.reporting(verb):
             return retrying(action)
+
+    @contextlib.contextmanager
+    def reporting(self, verb: str) -> Iterator[None]:
+        try:
+            yield
         except OutriderError:
             raise
         except Exception as error:
-            raise BatchError(f"cannot {verb} {self.url}: {type(error).__name__}: {error}") from None
+            cause = _cause_of(error)
+            raise BatchError(f"cannot {verb} {self.url}: {type(cause).__name__}: {cause}") from None
+
+
+def _cause_of(error: BaseException) -> BaseException:
+    """Over HTTP, fsspec calls every failure a missing file."""
+    if isinstance(error, FileNotFoundError) and isinstance(error.__cause__, aiohttp.ClientError | TimeoutError):
+        return error.__cause__
+    return error
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Each store has its own error types, so all are retried but those known to be permanent."""
+    error = _cause_of(error)
+    if isinstance(error, aiohttp.ClientResponseError):
+        return error.status >= 500 or error.status in (408, 429)
+    return isinstance(error, Exception) and not isinstance(error, _PERMANENT)

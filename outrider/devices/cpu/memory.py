@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +14,38 @@ from outrider.devices.cpu.kernels.formats import LINE, round_up
 
 _CHUNK_BYTES = 1 << 28
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def free_bytes() -> int:
-    """What the machine has free or, in a container, what is left of its limit."""
+    """What the machine has free or, in a cgroup, what is left of the tightest limit."""
     free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"]))
-    return free
+    for folder in _cgroup_folders():
+        with contextlib.suppress(OSError, ValueError, KeyError):  # not mounted here, or a limit of "max"
+            free = min(free, _room_in(folder))
+    return max(free, 0)
+
+
+def _cgroup_folders() -> Iterator[Path]:
+    """This process's memory cgroup and those above it. A container may have its own mounted as the topmost."""
+    mount, own = _CGROUP, Path()
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if "memory" in controllers.split(","):  # version 1
+                mount, own = _CGROUP / controllers, Path(path.lstrip("/"))
+                break
+            if not controllers:
+                own = Path(path.lstrip("/"))
+    return (mount / folder for folder in (own, *own.parents))
+
+
+def _room_in(folder: Path) -> int:
+    """Cached files do not count as used, since the kernel drops them to make room."""
+    stat = {name: int(value) for name, value in map(str.split, (folder / "memory.stat").read_text().splitlines())}
+    if "hierarchical_memory_limit" in stat:  # version 1
+        return stat["hierarchical_memory_limit"] - stat["total_rss"] - stat.get("total_shmem", 0)
+    return int((folder / "memory.max").read_text()) - stat["anon"] - stat["shmem"]
 
 
 def return_freed_memory() -> None:

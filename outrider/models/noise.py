@@ -6,12 +6,12 @@ import numba
 import numpy as np
 from numba import uint32
 
+from outrider.models.kernel_cache import cached_jit
+
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _CHUNK = 64
 # The most noise that a token can get, by the top byte of its random word.
 _CEILINGS = -np.log(-np.log((np.arange(1, 257) * 2.0**24 - 0.5) / 2.0**32)) + 1e-9
-
-_compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 
 @numba.njit(inline="always")
@@ -23,7 +23,7 @@ def _four_rounds(a: int, b: int, first_rotation: int) -> tuple[int, int]:
     return a, b
 
 
-@_compiled
+@cached_jit
 def random_words(key_low: int, key_high: int, first_token: int, position: int, out: np.ndarray) -> None:
     """The first word of Threefry-2x32-20 (Salmon et al., 2011), with (token, position) as the counter."""
     k0, k1 = uint32(key_low), uint32(key_high)
@@ -37,7 +37,7 @@ def random_words(key_low: int, key_high: int, first_token: int, position: int, o
         out[index] = uint32(a + k2)
 
 
-@_compiled
+@cached_jit
 def _leaders(
     scores: np.ndarray, noisy: bool, key_low: int, key_high: int, position: int, count: int
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -11,6 +11,7 @@ import numpy as np
 from llvmlite import binding
 
 from outrider.devices.cpu.kernels.isa import ISA
+from outrider.models.kernel_cache import cached_cfunc
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _FINGERPRINT = f"{ISA.name}_{hashlib.sha256(_SOURCES).hexdigest()[:12]}"
@@ -37,8 +38,7 @@ class Kernel:
     def native(self) -> Any:
         """A C function, for a program to call by its `address`."""
         binding.initialize_native_asmparser()
-        compile_ = numba.cfunc(numba.void(*[numba.int64] * 4), cache=True, error_model="numpy")
-        return compile_(cached(self._function, self._variant))
+        return cached_cfunc(cached(self._function, self._variant), numba.void(*[numba.int64] * 4))
 
 
 def record(integers: str, floats: str = "") -> np.dtype:

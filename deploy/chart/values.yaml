@@ -12,6 +12,7 @@ config:
   proposer: {num_cpus: 2, labels: {outrider/group: cpu}}
 
 # A pod's image is REPOSITORY:TAG-FAMILY, built from deploy/docker/FAMILY.Dockerfile.
+# All images of one TAG need one Python. With a gaudi or ai100 group, build the others with --build-arg PYTHON=3.12.
 image:
   repository: outrider
   tag: "" # by default, the chart's appVersion

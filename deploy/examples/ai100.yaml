@@ -15,6 +15,8 @@ config:
     labels: {outrider/group: ai100}
 volumes:
   modelCache: outrider-models # which keeps the compiled programs too
+image:
+  tag: 0.1.0-py3.12 # the vendor's stack stops at Python 3.12, so the cpu image is built with PYTHON=3.12 too
 workers:
   cpu: {minReplicas: 0, maxReplicas: 0}
   ai100: {minReplicas: 1, maxReplicas: 1}

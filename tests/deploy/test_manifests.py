@@ -77,6 +77,12 @@ def test_every_image_has_a_dockerfile_with_the_clusters_ray(manifests):
         assert "install.sh" in (DEPLOY / f"docker/{family}.Dockerfile").read_text()
 
 
+@pytest.mark.parametrize("family", ["cpu", "nvidia", "amd", "gaudi", "ai100"])
+def test_each_image_has_the_projects_python_unless_its_vendor_has_none(family):
+    expected = "3.12" if family in ("gaudi", "ai100") else (DEPLOY.parent / ".python-version").read_text().strip()
+    assert f"ARG PYTHON={expected}\n" in (DEPLOY / f"docker/{family}.Dockerfile").read_text()
+
+
 def test_the_service_reaches_the_server_alone_and_its_keys_come_from_secrets():
     manifests = render()
     selector = one(manifests, "Service")["spec"]["selector"]

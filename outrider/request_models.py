@@ -8,6 +8,8 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from outrider.errors import InvalidRequestError
+
 MAX_FIELDS = 256
 
 _Item = TypeVar("_Item")
@@ -18,6 +20,13 @@ def at_most(max_keys: int, value: object) -> object:
     if isinstance(value, dict) and len(value) > max_keys:
         raise ValueError(f"{len(value)} keys are over the limit of {max_keys}")
     return value
+
+
+def check_encodable(name: str, texts: list[str]) -> None:
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError:
+        raise InvalidRequestError(f"{name} holds a lone surrogate, so it is not valid Unicode") from None
 
 
 class RequestModel(BaseModel):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from datetime import datetime
 
 import pytest
 from transformers import PreTrainedTokenizerFast
@@ -75,16 +76,59 @@ def test_the_tool_use_template_serves_only_requests_with_tools():
         PLAIN,
         PLAIN + "{% for m in messages if m.role == 'system' %}{{ raise_exception('no system') }}{% endfor %}",
         "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}",
-        template_with(""),
         template_with("{% for c in m.tool_calls %}<tool_call><function={{ c.function.name }}>{% endfor %}"),
+        template_with("").replace("TOOLS", "<|tool_list_start|>"),
     ],
-    ids=["ignores tools", "refuses system", "drops system", "drops calls", "unknown format"],
+    ids=["ignores tools", "refuses system", "drops system", "unknown format", "own tool tokens"],
 )
 def test_no_template_drops_tools_calls_or_results(template):
     text = prompt(template, messages=history(json.dumps(OSLO)), tools=TOOLS)
     assert all(text.count(json.dumps(tool)) == 1 for tool in TOOLS)
     assert written("hermes", ("weather", OSLO)) in text
     assert "<tool_response>\nWet {{ 1 + 1 }}\n</tool_response>" in text
+
+
+def test_a_template_that_drops_only_calls_shows_the_rest_itself():
+    template, (question, turn, result) = template_with(""), history(OSLO)
+    as_text = {"role": "assistant", "reasoning_content": "Look it up.", "content": written("hermes", ("weather", OSLO))}
+    expected = reference(template, [question, as_text, result], tools=TOOLS, add_generation_prompt=True)
+    assert prompt(template, messages=[question, turn, result], tools=TOOLS) == expected
+
+
+def test_past_calls_in_a_format_that_is_not_read_are_shown_when_none_can_follow():
+    template = template_with("{% for c in m.tool_calls %}<function={{ c.function.name }}>{% endfor %}")
+    assert prompt(template, messages=history(OSLO)) == reference(template, history(OSLO), add_generation_prompt=True)
+
+
+def test_describing_tools_leaves_the_default_system_prompt_as_it_is():
+    switched = PLAIN.replace("Be kind.", "{{ mood }}")
+    assert prompt(switched, tools=TOOLS, chat_template_kwargs={"mood": "Grim."}).startswith("system: Grim.\n\nYou can")
+    editing = PLAIN.replace("m.content", "m.content.replace('kind', '')")
+    assert prompt(editing, tools=TOOLS).startswith("system: Be kind.|user: You can call")
+
+
+def test_a_developer_message_joins_the_system_message_before_it():
+    system, developer = {"role": "system", "content": "A"}, {"role": "developer", "content": "B"}
+    assert prompt(PLAIN, messages=[system, developer, QUESTION]).startswith("system: A\n\nB|user")
+    assert prompt(PLAIN, messages=[system, QUESTION, developer]).startswith("system: A|user: Rain?|system: B|")
+    assert prompt(PLAIN, messages=[system, system]).startswith("system: A|system: A|")
+    assert prompt(PLAIN + "{# 'developer' #}", messages=[system, developer]).startswith("system: A|developer: B|")
+    strict = "{% for m in messages[1:] if m.role in ('system', 'developer') %}{{ raise_exception('no') }}{% endfor %}"
+    assert prompt(PLAIN + strict, messages=[system, QUESTION, developer]).startswith("system: A\n\nB|user")
+
+
+def test_the_date_is_todays_unless_it_is_pinned():
+    format_ = "%A %-d %b %Y, %H:%M %%d"
+    template = f"  {{% if strftime_now is defined %}}\n{{{{ strftime_now('{format_}') + '!' }}}}{{% endif %}}"
+    assert prompt(template, current_date="2031-02-03T04:05") == "Monday 3 Feb 2031, 04:05 %d!"
+    assert prompt(template, current_date="2031-02-03") == "Monday 3 Feb 2031, 00:00 %d!"
+    assert datetime.now().year <= int(prompt("{{ strftime_now('%Y') }}")) <= datetime.now().year
+
+
+def test_another_servers_call_ids_are_made_to_fit_mistral():
+    template = TEMPLATES["mistral_list"] + "{{ messages[1].tool_calls[0].id == messages[2].tool_call_id }}"
+    assert prompt(template, messages=history(OSLO, "call_abc123456789"), tools=TOOLS).endswith("True")
+    assert "call_abc123456789" in prompt(TEMPLATES["mistral_args"], messages=history(OSLO, "call_abc123456789"))
 
 
 def test_described_tools_follow_the_system_prompt():

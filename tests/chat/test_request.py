@@ -31,6 +31,27 @@ def tool_with(**function):
     return {"tools": [{"type": "function", "function": function}]}
 
 
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "{", "", "[]"])
+def test_a_call_that_was_cut_comes_back_without_arguments(arguments):
+    assert Chat(**calling_with(arguments)) == Chat(**calling_with("{}"))
+
+
+def test_a_clients_own_keys_are_ignored():
+    def chat(**own):
+        call = CALL | own | {"function": CALL["function"] | own}
+        messages = [
+            {"role": "user", "content": [{"type": "text", "text": "Rain?"} | own]} | own,
+            {"role": "assistant", "tool_calls": [call]} | own,
+        ]
+        return Chat(messages=messages, tools=[tool | own | {"function": tool["function"] | own} for tool in TOOLS])
+
+    assert chat(cache_control={"type": "ephemeral"}, provider_specific_fields={"reasoning": "x"}) == chat()
+
+
+def test_a_tool_may_return_nothing():
+    assert Chat(messages=[{"role": "tool", "content": None}]).messages == [{"role": "tool", "content": ""}]
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -44,8 +65,9 @@ def tool_with(**function):
         ({"messages": [{"role": "robot", "content": ""}]}, "role"),
         ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "audio"),
         ({"messages": [QUESTION | {"tool_calls": [CALL]}]}, "only an assistant"),
-        (calling_with('{"city": '), "not valid JSON"),
-        (calling_with("[]"), "JSON object"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
+        (calling_with({"city": object()}), "not valid JSON"),
+        (calling_with([]), "JSON object"),
         (tool_with(name='a"b'), "name"),
         (tool_with(name="f", parameters={"type": "array"}), '"object"'),
         ({"tool_choice": {"type": "function"}}, "named tool_choice"),

@@ -3,6 +3,7 @@
 import json
 
 from outrider.cluster.chat.formats import HERMES
+from outrider.cluster.chat.instructions import INSTRUCTION_ROLES, paragraphs
 from outrider.cluster.chat.request import JsonObject
 
 _INSTRUCTIONS = """You can call these tools. Each line gives one, with the JSON Schema of its arguments:
@@ -21,28 +22,25 @@ def with_tools_described(
     messages: list[JsonObject], tools: list[JsonObject], default_system: str | None, may_call: bool
 ) -> list[JsonObject]:
     """`default_system` is what the template says without a system message, or None if it cannot show one."""
-    messages = _with_calls_as_text(messages)
-    if not tools:
-        return messages
     if not may_call and messages[-1]["role"] == "user":
-        messages[-1] = messages[-1] | {"content": _paragraphs(messages[-1]["content"], _NO_CALLS)}
+        messages = [*messages[:-1], messages[-1] | {"content": paragraphs(messages[-1]["content"], _NO_CALLS)}]
     first, *rest = messages
     instructions = _INSTRUCTIONS.format(
         tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools),
         example=HERMES.write([("TOOL_NAME", '{"ARGUMENT": VALUE}')]),
     )
-    if first["role"] in ("system", "developer"):
-        return [first | {"content": _paragraphs(first["content"], instructions)}, *rest]
+    if first["role"] in INSTRUCTION_ROLES:
+        return [first | {"content": paragraphs(first["content"], instructions)}, *rest]
     if default_system is None:
-        return [first | {"content": _paragraphs(instructions, first["content"])}, *rest]
-    return [{"role": "system", "content": _paragraphs(default_system, instructions)}, *messages]
+        return [first | {"content": paragraphs(instructions, first["content"])}, *rest]
+    return [{"role": "system", "content": paragraphs(default_system, instructions)}, *messages]
 
 
-def _with_calls_as_text(messages: list[JsonObject]) -> list[JsonObject]:
+def with_results_as_text(messages: list[JsonObject]) -> list[JsonObject]:
     turns: list[tuple[JsonObject, list[str]]] = []
     follows_result = False
     for original in messages:
-        message = _as_text(original)
+        message = _result_as_text(original)
         if follows_result and message["role"] == "user":  # many templates insist that roles alternate
             turns[-1][1].append(message["content"])
         else:
@@ -51,15 +49,19 @@ def _with_calls_as_text(messages: list[JsonObject]) -> list[JsonObject]:
     return [message | {"content": "\n".join(contents)} for message, contents in turns]
 
 
-def _as_text(message: JsonObject) -> JsonObject:
+def with_calls_as_text(messages: list[JsonObject]) -> list[JsonObject]:
+    return list(map(_calls_as_text, messages))
+
+
+def _result_as_text(message: JsonObject) -> JsonObject:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    if "tool_calls" in message:
-        message = dict(message)
-        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.pop("tool_calls")]
-        message["content"] = _paragraphs(message["content"], HERMES.write(calls))
     return message
 
 
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+def _calls_as_text(message: JsonObject) -> JsonObject:
+    if "tool_calls" in message:
+        message = dict(message)
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.pop("tool_calls")]
+        message["content"] = paragraphs(message["content"], HERMES.write(calls))
+    return message

@@ -1,11 +1,12 @@
 """From a conversation to a prompt, the constraint on its reply, and the way to read that reply."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import msgspec
 
 from outrider.cluster.chat.call_grammar import CallGrammar, callable_schemas, text_without_calls
+from outrider.cluster.chat.control_tokens import ControlTokens
 from outrider.cluster.chat.formats import CallFormat
 from outrider.cluster.chat.reader import ReplyReader, ReplySyntax, reply_syntax
 from outrider.cluster.chat.reasoning import reasoning_of_chat
@@ -32,6 +33,7 @@ class RenderedChat:
 
 
 class _AddedToken(msgspec.Struct):
+    id: int
     content: str
     special: bool = False
 
@@ -70,6 +72,11 @@ class ChatRenderer:
         syntax = reply_syntax(reasoning, call_format, tuple(schemas), hidden_tokens, answer is not None)
         return RenderedChat(text, params, syntax)
 
+    def without_forged_tokens(self, chat: Chat, tokens: list[int]) -> list[int]:
+        """Given the tokens of the rendered text, the prompt's: control tokens that the caller spelled out are text."""
+        inputs = repr((chat.messages, chat.tools, chat.chat_template_kwargs))
+        return self._control_tokens.without_forged(tokens, inputs, partial(self._template_for(chat).prompt_of, chat))
+
     def _template_for(self, chat: Chat) -> ChatTemplate:
         name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
@@ -86,6 +93,15 @@ class ChatRenderer:
     @cached_property
     def _added_tokens(self) -> list[_AddedToken]:
         return msgspec.json.decode(self._card.tokenizer_json, type=_TokenizerFile).added_tokens
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens:
+        ids = {
+            token.content: token.id
+            for token in self._added_tokens
+            if token.special or any(template.delimits_with(token.content) for template in self._templates.values())
+        }
+        return ControlTokens(self._card.tokenizer_json, {text: id_ for text, id_ in ids.items() if text.strip()})
 
     @cached_property
     def _special_tokens(self) -> frozenset[str]:

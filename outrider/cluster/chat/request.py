@@ -1,9 +1,19 @@
 """A conversation as callers give it, checked and brought to one shape."""
 
 import json
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 
 from outrider.request_models import Items, OpenAIObject, RequestModel
 
@@ -13,42 +23,49 @@ MAX_MESSAGES = 65536
 MAX_TOOLS = 2048
 
 
-class _CalledFunction(OpenAIObject):
+class _OpenObject(OpenAIObject):
+    """Clients keep their own keys on messages and tools, and OpenAI ignores them."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class _CalledFunction(_OpenObject):
     name: str
     arguments: str = "{}"
-    parsed_arguments: Any = Field(None, exclude=True)
 
     @field_validator("arguments", mode="before")
     @classmethod
     def _as_object_text(cls, arguments: object) -> str:
+        """A call that `max_tokens` cut comes back in every later turn, so its broken text counts as no arguments."""
+        if not isinstance(arguments, str | dict):
+            raise ValueError("arguments must be a JSON object, or its text")
         try:
-            text = (arguments.strip() or "{}") if isinstance(arguments, str) else json.dumps(arguments)
-            if isinstance(json.loads(text), dict):
-                return text
+            text = arguments.strip() if isinstance(arguments, str) else json.dumps(arguments)
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"arguments are not valid JSON: {error}") from None
-        raise ValueError("arguments must be a JSON object")
+        try:
+            return text if isinstance(json.loads(text), dict) else "{}"
+        except (ValueError, RecursionError):
+            return "{}"
 
 
-class _Call(OpenAIObject):
+class _Call(_OpenObject):
     id: str | None = None
     type: Literal["function"] = "function"
     function: _CalledFunction
-    index: int | None = Field(None, exclude=True)
 
 
-class _Message(OpenAIObject):
+class _Message(_OpenObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Items[_Call] | None = None
     tool_call_id: str | None = None
-    # Fields of the openai client's reply objects, which callers send back whole.
-    reasoning: str | None = Field(None, exclude=True)
     refusal: str = Field("", exclude=True)
-    annotations: Any = Field(None, exclude=True)
-    parsed: Any = Field(None, exclude=True)
+    # OpenAI would show these to the model, so they cannot be ignored.
+    audio: None = None
+    function_call: None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -57,7 +74,7 @@ class _Message(OpenAIObject):
 
     @model_validator(mode="after")
     def _fits_role(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
         if self.role != "assistant" and self.tool_calls:
             raise ValueError("only an assistant message can have tool_calls")
@@ -77,7 +94,7 @@ def _text_of_part(part: object) -> str:
     return part[kind]
 
 
-class _Function(OpenAIObject):
+class _Function(_OpenObject):
     # No character here needs escaping in JSON or starts a marker, so a name reads the same in every format.
     name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
     description: str = ""
@@ -92,7 +109,7 @@ class _Function(OpenAIObject):
         return schema
 
 
-class _Tool(OpenAIObject):
+class _Tool(_OpenObject):
     type: Literal["function"]
     function: _Function
 
@@ -108,7 +125,11 @@ def _normalized(message: JsonObject) -> JsonObject:
 def _checked(tool: JsonObject) -> JsonObject:
     """Templates print a tool as it is, so the caller's keys keep their order."""
     _Tool.model_validate(tool)
-    return tool
+    return _known_keys(tool, _Tool) | {"function": _known_keys(tool["function"], _Function)}
+
+
+def _known_keys(value: JsonObject, model: type[BaseModel]) -> JsonObject:
+    return {key: item for key, item in value.items() if key in model.model_fields}
 
 
 _NormalizedMessage = Annotated[JsonObject, BeforeValidator(_as_dict), AfterValidator(_normalized)]
@@ -125,6 +146,7 @@ class Chat(RequestModel):
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    current_date: datetime | None = None
     cache_salt: str | None = None
 
     @field_validator("tool_choice")

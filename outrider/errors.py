@@ -20,6 +20,10 @@ class InvalidRequestError(OutriderError, ValueError):
     """A request was refused before any work was done on it."""
 
 
+class PromptTooLongError(InvalidRequestError):
+    """A prompt leaves no room for a reply in the model's context."""
+
+
 class InvalidReplyError(OutriderError):
     """A finished reply does not meet its structured-output constraint."""
 

@@ -3,16 +3,19 @@
 from functools import partial
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from outrider.request_models import Params, at_most
 from outrider.structured_outputs import StructuredOutputsParams
 
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
+ALL_LOGPROBS = -1
 MAX_BIASES = 4096
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+_MIN_TEMPERATURE = 0.01
+_MAX_BIAS = 1e4  # it forces or bans a token as any larger one does, and leaves the scores finite
 
 
 def _as_list(value: object) -> object:
@@ -21,24 +24,37 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _zero_or_usable(temperature: float) -> float:
+    return temperature and max(temperature, _MIN_TEMPERATURE)
+
+
+def _unless_random(seed: int | None) -> int | None:
+    return None if seed == -1 else seed
+
+
+def clamp(limit: float, bias: object) -> object:
+    """What is no number is left for its field to refuse."""
+    return min(max(bias, -limit), limit) if isinstance(bias, int | float) else bias
+
+
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-Bias = Annotated[float, Field(ge=-100, le=100)]
-NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Bias = Annotated[float, BeforeValidator(partial(clamp, _MAX_BIAS))]
+NumLogprobs = Annotated[int, Field(ge=ALL_LOGPROBS, le=MAX_LOGPROBS)]
 
 
 class SamplingParams(Params):
     """How to choose a reply's tokens and when to stop. `docs/configuration.md` describes each field."""
 
     n: int = Field(default=1, ge=1, le=MAX_SAMPLES)
-    temperature: float = Field(default=1.0, ge=0, le=100)
-    top_k: int = Field(default=0, ge=-1, lt=2**31)
+    temperature: Annotated[float, AfterValidator(_zero_or_usable)] = Field(default=1.0, ge=0, le=100)
+    top_k: int = Field(default=0, ge=-1)
     top_p: float = Field(default=1.0, gt=0, le=1)
     min_p: float = Field(default=0.0, ge=0, le=1)
     repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: Annotated[dict[int, Bias] | None, BeforeValidator(partial(at_most, MAX_BIASES))] = None
-    seed: int | None = None
+    seed: Annotated[int | None, AfterValidator(_unless_random)] = None
     min_tokens: int = Field(default=0, ge=0, lt=2**31)
     max_tokens: int | None = Field(default=16, ge=1)
     stop: Annotated[list[StopString], BeforeValidator(_as_list)] = Field(default=[], max_length=MAX_STOPS)

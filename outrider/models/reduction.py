@@ -11,6 +11,7 @@ from outrider.models.noise import leaders
 from outrider.sched.messages import Ranked
 
 MISSING_LOGIT = -1e4  # of a token that only the target has
+_MAX_LISTED = 64  # kernels find the likeliest tokens one at a time, so a longer list is sorted on the host
 
 
 class Question(NamedTuple):
@@ -56,11 +57,29 @@ Logits = np.ndarray | DeviceLogits
 def answer(logits: Logits, questions: Sequence[Question], vocab_size: int | None = None) -> Answers:
     """Rows are first cut or padded to `vocab_size`. On the host, an answer that nobody reads costs nothing."""
     if isinstance(logits, DeviceLogits):
-        return logits.answer(questions, vocab_size)
+        return _answer_on_device(logits, questions, vocab_size)
     rows = logits[:, :vocab_size]
     if vocab_size and (missing := vocab_size - rows.shape[1]):
         rows = np.pad(rows, ((0, 0), (0, missing)), constant_values=MISSING_LOGIT)
     return lambda number: _answer(questions[number], rows[questions[number].place])
+
+
+def _answer_on_device(logits: DeviceLogits, questions: Sequence[Question], vocab_size: int | None) -> Answers:
+    """A pick always comes from the device, so that asking for logprobs cannot change it."""
+    if not any(map(_needs_sorting, questions)):
+        return logits.answer(questions, vocab_size)
+    short = [question._replace(num_likeliest=0) if _needs_sorting(question) else question for question in questions]
+    on_device, on_host = logits.answer(short, vocab_size), answer(np.asarray(logits), questions, vocab_size)
+
+    def combined(number: int) -> Answer:
+        found = on_device(number)
+        return found._replace(likeliest=on_host(number).likeliest) if _needs_sorting(questions[number]) else found
+
+    return combined
+
+
+def _needs_sorting(question: Question) -> bool:
+    return (question.num_likeliest or 0) > _MAX_LISTED
 
 
 def _answer(question: Question, logits: np.ndarray) -> Answer:
@@ -93,5 +112,9 @@ def _rank(question: Question, values: np.ndarray, tokens: list[int]) -> tuple[li
             np.count_nonzero(values[:token] >= values[token]) + np.count_nonzero(values[token:] > values[token])
         )
 
-    likeliest = leaders(values, question.num_likeliest)[0] if question.num_likeliest else []
+    if _needs_sorting(question):
+        order = np.argsort(-values, kind="stable")[: question.num_likeliest]
+        likeliest = order[values[order] > -np.inf].tolist()
+    else:
+        likeliest = leaders(values, question.num_likeliest)[0] if question.num_likeliest else []
     return [ranked(token, rank_of(token)) for token in tokens], [ranked(t, rank) for rank, t in enumerate(likeliest, 1)]

@@ -22,6 +22,9 @@ def schema_format(schema):
         (CHAT, {"model": "another"}, 404, "another"),
         (CHAT, {"messages": None}, 400, "messages"),
         (CHAT, {"temperature": -1}, 400, "temperature"),
+        (CHAT, {"priority": -1}, 400, "--scheduling-policy"),
+        (CHAT, {"stop": ""}, 400, "stop"),
+        (CHAT, {"logit_bias": {"1": "much"}}, 400, "logit_bias"),
         (CHAT, {"n": 129}, 400, "128"),
         (CHAT, {"stop": ["x"] * 257}, 400, "256"),
         (CHAT, {"messages": MESSAGES * 65537}, 400, "65536"),
@@ -53,6 +56,14 @@ def test_a_bad_request_names_its_cause(http, path, fields, status, cause, stream
     assert response.status_code == status
     assert response.json()["error"].keys() == {"message", "type", "param", "code"}
     assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("content", ["~" * 16384, "~" * 10**6], ids=["tokens", "characters"])
+def test_a_long_prompt_has_the_code_and_wording_that_clients_look_for(http, content):
+    error = http.post(CHAT, json={"messages": [{"role": "user", "content": content}]}).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert "prompt is too long" in error["message"]
+    assert "this model's maximum context length is 16384 tokens" in error["message"]
 
 
 @pytest.mark.parametrize(

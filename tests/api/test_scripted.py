@@ -1,13 +1,17 @@
 """Replies and failures that a tiny model cannot be made to give."""
 
+import asyncio
+import json
+
 import msgspec
 import openai
 import pytest
 from starlette.testclient import TestClient
 
 from outrider.cluster.api.app import create_app
+from outrider.cluster.api.responses import MAX_UNREAD_BYTES
 from outrider.errors import Failure
-from outrider.sched.messages import SCHEDULER_LOST
+from outrider.sched.messages import SCHEDULER_LOST, Cancel, Submit
 from tests.api.support import MESSAGES, MODEL, ScriptedService, events, metric
 
 
@@ -27,6 +31,59 @@ def test_a_failure_in_a_stream_is_its_last_event(llm):
     http = http_for(llm.info, ["so far", Failure("service", "the scorer died")])
     text, error = events(http.post("/v1/completions", json={"prompt": "a", "stream": True}))
     assert (text["choices"][0]["text"], error["error"]["message"]) == ("so far", "the scorer died")
+
+
+@pytest.mark.parametrize("texts", [[], ["so far"]])
+@pytest.mark.parametrize("start", ["the service is gone: The actor died. ", ""])
+def test_only_the_log_names_processes_and_addresses(llm, caplog, start, texts):
+    cause = start + "actor_id 9f3c01000000, pid: 4242, ip: 10.1.2.3"
+    http = http_for(llm.info, [*texts, Failure("service", cause)])
+    text = http.post("/v1/completions", json={"prompt": "a", "stream": True}).text
+    assert ("the service is gone;" if start else "the service failed;") in text
+    assert not any(detail in text for detail in ("9f3c01", "4242", "10.1.2.3"))
+    assert cause in caplog.text
+
+
+def test_the_fingerprint_changes_with_the_numeric_class(llm):
+    infos = [llm.info, llm.info, msgspec.structs.replace(llm.info, numeric_class="other")]
+    replies = [http_for(info, ["stop"]).post("/v1/completions", json={"prompt": "a"}).json() for info in infos]
+    first, same, other = (reply["system_fingerprint"] for reply in replies)
+    assert first == same != other
+
+
+def recorded(service):
+    sent, send = [], service.send
+    service.send = lambda message: (sent.append(message), send(message))
+    return sent
+
+
+@pytest.mark.parametrize(("priority", "is_honoured"), [(3, False), (-3, True)])
+def test_a_priority_that_is_allowed_reaches_the_scheduler(llm, priority, is_honoured):
+    sent = recorded(service := ScriptedService(llm.info, ["stop"]))
+    http = TestClient(create_app(service.handle(), honours_priority=is_honoured), "http://localhost")
+    http.post("/v1/completions", json={"prompt": "a", "priority": priority})
+    assert [message.requests[0].priority for message in sent if isinstance(message, Submit)] == [priority]
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_a_stream_is_cancelled_only_if_too_much_of_it_is_unread(llm, reads):
+    sent = recorded(service := ScriptedService(llm.info, [*["x" * (MAX_UNREAD_BYTES // 20)] * 60, "stop"]))
+    incoming = [{"type": "http.request", "body": b'{"prompt": "a", "stream": true}'}]
+    received = bytearray()
+
+    async def receive():
+        return incoming.pop() if incoming else await asyncio.Future()
+
+    async def send(message):
+        while not reads and not isinstance(sent[-1], Cancel):
+            await asyncio.sleep(0.01)
+        received.extend(message.get("body", b""))
+
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
+    asyncio.run(asyncio.wait_for(create_app(service.handle())(scope, receive, send), 60))
+    last = json.loads(received.split(b"data: ")[-2])
+    assert last["choices"][0]["finish_reason"] == "stop" if reads else last["error"]["code"] == "stream_unread"
+    assert (len(received) < 1.1 * MAX_UNREAD_BYTES) != reads
 
 
 def test_health_and_metrics_show_a_lost_service(llm):

@@ -50,12 +50,16 @@ def test_a_bad_address_is_refused():
 
 def test_a_key_guards_the_server_and_sigterm_drains_it(model, tmp_path):
     env = os.environ | {"OUTRIDER_API_KEY": "right"}
-    with running_server(tmp_path / "log", model, *ENGINE_FLAGS, env=env) as (process, url):
+    with running_server(tmp_path / "log", model, *ENGINE_FLAGS, "--scheduling-policy=priority", env=env) as (
+        process,
+        url,
+    ):
         assert [httpx2.get(url + path).status_code for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
         with pytest.raises(openai.AuthenticationError):
             openai.OpenAI(base_url=f"{url}/v1", api_key="wrong").models.list()
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="right")
         request = {"model": MODEL, "prompt": "the", "seed": 1, "max_tokens": 1500, "extra_body": {"ignore_eos": True}}
+        request["extra_body"]["priority"] = -1
         stream = client.completions.create(**request, stream=True, stream_options={"include_usage": True})
         process.terminate()
         assert list(stream)[-1].usage.completion_tokens == 1500

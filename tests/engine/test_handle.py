@@ -33,7 +33,7 @@ def llm(tiny_model):
     [
         ("", {}, "the prompt is empty"),
         (ids([]), {}, "the prompt is empty"),
-        (ids([3] * 512), {}, "has 512 tokens.*context of 512"),
+        (ids([3] * 512), {}, "has 512 tokens.*context length is 512"),
         ("x" * 10**7, {}, "has 10000000 characters"),
         (ids([3, 300]), {}, "token id 300, outside 0 to 299"),
         (ids([-1]), {}, "token id -1"),
@@ -66,7 +66,8 @@ def test_a_bad_request_gets_one_clear_error_and_others_go_on(llm, prompt, fields
         {"max_tokens": 0},
         {"min_tokens": 17},
         {"logprobs": 21},
-        {"logit_bias": {1: float("inf")}},
+        {"prompt_logprobs": -2},
+        {"logit_bias": {1: float("nan")}},
         {"repetition_penalty": 0},
         {"stop": [""]},
         {"best_of": 2},

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -21,7 +22,7 @@ from outrider.cluster.client.handle import Handle
 from outrider.errors import OutriderError
 
 
-def create_app(handle: Handle, api_key: str | None = None) -> FastAPI:
+def create_app(handle: Handle, api_key: str | None = None, honours_priority: bool = False) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_middleware(AccessControl, api_key=api_key)
     for kind in (OutriderError, ValidationError, HTTPException, ClientDisconnect, Exception):
@@ -35,11 +36,15 @@ def create_app(handle: Handle, api_key: str | None = None) -> FastAPI:
         "max_model_len": handle.info.card.max_model_len,
     }
 
-    def generate(path: str) -> Callable[[Json], Response]:
-        return lambda fields: ExchangeResponse(EXCHANGES[path](handle, fields, {}), metrics.observe)
+    def generate(path: str, fields: Json) -> Response:
+        exchange = EXCHANGES[path](handle, fields, {})
+        if exchange.body.priority < 0 and not honours_priority:
+            message = "a priority below 0 goes ahead of other clients, which needs --scheduling-policy priority"
+            raise ApiError.invalid(message, "priority")
+        return ExchangeResponse(exchange, metrics.observe)
 
     for path in EXCHANGES:
-        app.add_route(path, _posted(generate(path)), ["POST"])
+        app.add_route(path, _posted(partial(generate, path)), ["POST"])
     app.add_route("/tokenize", _posted(lambda fields: json_response(tokenize(handle, fields))), ["POST"])
     app.add_route("/detokenize", _posted(lambda fields: json_response(detokenize(handle, fields))), ["POST"])
 

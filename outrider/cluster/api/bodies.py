@@ -8,9 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, m
 from outrider.cluster.api.errors import ApiError, Json
 from outrider.cluster.chat import Chat
 from outrider.request_models import Items, OpenAIObject
-from outrider.sampling_params import NumLogprobs, SamplingParams
+from outrider.sampling_params import NumLogprobs, SamplingParams, clamp
 
 MAX_BODY_BYTES = 32 << 20
+_MAX_BIAS = 100  # OpenAI's range, to which vLLM's server clamps
 
 # These cannot change a reply.
 _IGNORED = {
@@ -114,7 +115,9 @@ class GenerationBody(Body):
             if not isinstance(options, dict) or options.keys() - {"disable_any_whitespace"}:
                 raise ApiError.invalid("give response_format or structured_outputs, not both", "response_format")
             fields["structured_outputs"] = options | constraint
-        if self.stream and "prompt_logprobs" in fields:
+        if isinstance(biases := fields.get("logit_bias"), dict):
+            fields["logit_bias"] = {token: clamp(_MAX_BIAS, bias) for token, bias in biases.items()}
+        if self.stream and fields.pop("prompt_logprobs", 0):
             raise ApiError.invalid("prompt_logprobs cannot be streamed", "prompt_logprobs")
         return fields
 

@@ -7,6 +7,7 @@ from outrider.cluster.api.logprobs import chat_logprobs, prompt_logprobs
 from outrider.cluster.chat import Chat
 from outrider.cluster.client.handle import Handle
 from outrider.outputs import CompletionOutput, Delta, RequestOutput, ToolCall, ToolCallDelta
+from outrider.sampling_params import ALL_LOGPROBS
 
 
 class ChatExchange(Exchange):
@@ -45,7 +46,8 @@ class ChatExchange(Exchange):
             choice["stop_reason"] = part.stop_reason
         if part.logprobs is not None:
             pieces = self._handle.preparer.vocabulary.pieces
-            choice["logprobs"] = chat_logprobs(part.token_ids, part.logprobs, self._params.logprobs or 0, pieces)
+            num_top = len(pieces) if self._params.logprobs == ALL_LOGPROBS else self._params.logprobs or 0
+            choice["logprobs"] = chat_logprobs(part.token_ids, part.logprobs, num_top, pieces)
         if self.body.return_token_ids:
             choice["token_ids"] = part.token_ids
         return choice

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from tokenizers import Encoding
+
 from outrider.cluster.api.bodies import CompletionBody
 from outrider.cluster.api.errors import ApiError, Json
 from outrider.cluster.api.exchange import MAX_CHOICES, Exchange, check_model
@@ -28,9 +30,17 @@ class CompletionExchange(Exchange):
             tokens = prompt if text is None else handle.preparer.tokenize_prompt(text, body.add_special_tokens)
             prompts.append({"prompt": text, "prompt_token_ids": tokens, "cache_salt": body.cache_salt})
         super().__init__(handle, body, prompts, params)
-        self._logprobs: dict[int, CompletionLogprobs] = defaultdict(
-            lambda: CompletionLogprobs(handle.preparer.vocabulary.pieces)
+        vocabulary = handle.preparer.vocabulary
+        skipped = vocabulary.special_ids if params.skip_special_tokens else ()
+        self._logprobs = defaultdict[int, CompletionLogprobs](lambda: CompletionLogprobs(vocabulary.pieces, skipped))
+        # The spans of the tokens of echoed texts. They are found here, off the event loop.
+        texts = [
+            prompt for prompt in body.prompts if isinstance(prompt, str) and body.echo and params.logprobs is not None
+        ]
+        encodings = (
+            handle.preparer.tokenizer.encode_batch(texts, add_special_tokens=body.add_special_tokens) if texts else []
         )
+        self._encodings: dict[str | None, Encoding] = dict(zip(texts, encodings, strict=True))
 
     def _whole_choice(self, index: int, output: RequestOutput, sample: CompletionOutput) -> Json:
         choice = self._chunk_choice(index, output, sample, is_first=True)
@@ -48,15 +58,24 @@ class CompletionExchange(Exchange):
         if echoes:
             choice["text"] = self._prompt_text(output) + delta.text
         if self._params.logprobs is not None:
-            tokens, logprobs = delta.token_ids, list[TokenLogprobs | None](delta.logprobs or ())
-            if echoes and output.prompt_logprobs:
-                tokens, logprobs = output.prompt_token_ids + tokens, output.prompt_logprobs + logprobs
-            choice["logprobs"] = self._logprobs[index].shape(tokens, logprobs)
+            choice["logprobs"] = self._shape_logprobs(self._logprobs[index], output if echoes else None, delta)
         if self.body.return_token_ids:
             choice["token_ids"] = delta.token_ids
             if is_first:
                 choice["prompt_token_ids"] = output.prompt_token_ids
         return choice
 
+    def _shape_logprobs(
+        self, shaper: CompletionLogprobs, echoed: RequestOutput | None, delta: CompletionOutput | Delta
+    ) -> Json:
+        tokens, logprobs, places = delta.token_ids, list[TokenLogprobs | None](delta.logprobs or ()), []
+        if echoed and echoed.prompt_logprobs:
+            prompt = echoed.prompt_token_ids
+            places = shaper.place_prompt(self._prompt_text(echoed), prompt, self._encodings.get(echoed.prompt))
+            tokens, logprobs = prompt + tokens, echoed.prompt_logprobs + logprobs
+        return shaper.shape(tokens, logprobs, places + shaper.place_reply(delta.token_ids))
+
     def _prompt_text(self, output: RequestOutput) -> str:
-        return output.prompt or self._handle.preparer.tokenizer.decode(output.prompt_token_ids, False)
+        if output.prompt is None:
+            return self._handle.preparer.tokenizer.decode(output.prompt_token_ids, False)
+        return output.prompt

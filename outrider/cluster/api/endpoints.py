@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from tokenizers import Tokenizer
+
 from outrider.cluster.api.bodies import DetokenizeBody, TokenizeBody
 from outrider.cluster.api.chat import ChatExchange
 from outrider.cluster.api.completions import CompletionExchange
@@ -26,14 +28,27 @@ def tokenize(handle: Handle, fields: Json) -> Json:
     chat = body.fields_of(Chat)
     if (body.prompt is None) == (not chat):
         raise ApiError.invalid("give either prompt or messages")
-    text = preparer.renderer.render(Chat(**chat), SamplingParams()).text if body.prompt is None else body.prompt
-    tokens = preparer.tokenize(text, not chat if body.add_special_tokens is None else body.add_special_tokens)
+    if body.prompt is None:
+        conversation = Chat(**chat)
+        text = preparer.renderer.render(conversation, SamplingParams()).text
+        tokens = preparer.renderer.without_forged_tokens(conversation, preparer.tokenize(text, False))
+        if body.add_special_tokens:
+            tokens = _with_special_tokens(preparer.tokenizer, tokens)
+    else:
+        tokens = preparer.tokenize(body.prompt, body.add_special_tokens is not False)
     return {
         "count": len(tokens),
         "max_model_len": handle.info.card.max_model_len,
         "tokens": tokens,
         "token_strs": list(map(preparer.tokenizer.id_to_token, tokens)) if body.return_token_strs else None,
     }
+
+
+def _with_special_tokens(tokenizer: Tokenizer, tokens: list[int]) -> list[int]:
+    """Puts around them what the tokenizer puts around any text."""
+    sample = tokenizer.encode("a")
+    inside = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    return sample.ids[: inside[0]] + tokens + sample.ids[inside[-1] + 1 :]
 
 
 def detokenize(handle: Handle, fields: Json) -> Json:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from outrider.errors import Failure, FailureKind, OutriderError, ServiceError, describe_invalid
+from outrider.errors import Failure, FailureKind, OutriderError, PromptTooLongError, ServiceError, describe_invalid
 
 Json = dict[str, Any]
 
@@ -42,6 +42,8 @@ class ApiError(OutriderError):
         if isinstance(error, ValidationError):
             place = error.errors(include_input=False)[0]["loc"]
             return cls.invalid(describe_invalid(error), str(place[0]) if place else None)
+        if isinstance(error, PromptTooLongError):
+            return cls(400, "context_length_exceeded", str(error))
         if isinstance(error, OutriderError):
             return cls.of_failure(Failure.of(error))
         return cls(500, "internal_error", f"the request failed with an unexpected {type(error).__name__}")

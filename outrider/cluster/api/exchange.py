@@ -46,7 +46,7 @@ class Exchange(ABC):
             "id": self.id,
             "created": int(time.time()),
             "model": handle.info.model_name,
-            "system_fingerprint": handle.info.fingerprint,
+            "system_fingerprint": f"{handle.info.fingerprint}-{handle.info.numeric_class}",
         }
 
     @abstractmethod

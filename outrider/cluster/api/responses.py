@@ -1,7 +1,9 @@
 """Sends replies over ASGI, and cancels a request whose client has left."""
 
 import asyncio
-from collections.abc import Callable
+import logging
+import re
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 import msgspec
@@ -12,6 +14,10 @@ from outrider.cluster.api.errors import ApiError, Json
 from outrider.cluster.api.exchange import Exchange
 from outrider.errors import OutriderError
 
+logger = logging.getLogger("outrider")
+
+MAX_UNREAD_BYTES = 8 << 20  # of one stream
+_PLAIN_WORDS = re.compile(r"(?:(?:[A-Za-z',-]+|\d{1,3})(?: |$))+")
 _HEADERS_OF_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -27,7 +33,17 @@ def json_response(body: Json, status: int = 200) -> Response:
 
 
 def error_response(error: ApiError) -> Response:
-    return json_response(error.body(), error.status)
+    return json_response(_public_body(error), error.status)
+
+
+def _public_body(error: ApiError) -> Json:
+    """The cause of a service's failure can name processes, addresses and paths, so only the log gets it."""
+    if error.code not in ("service", "config") or _PLAIN_WORDS.fullmatch(str(error)):
+        return error.body()
+    logger.error("a request failed: %s", error)
+    summary = str(error).partition(":")[0]
+    summary = summary if _PLAIN_WORDS.fullmatch(summary) else "the service failed"
+    return ApiError(error.status, error.code, f"{summary}; the server's log has the cause").body()
 
 
 class ExchangeResponse(Response):
@@ -55,17 +71,48 @@ class ExchangeResponse(Response):
         await json_response(await self._exchange.reply())(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        async def send_event(data: bytes, has_more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": has_more})
-
         async with aclosing(self._exchange.chunks()) as chunks:
             # A full queue or a grammar that does not compile raises here, in time for a proper status.
-            first = await anext(chunks)
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await send_event(_encode(first))
-            try:
+            unread = _Unread(await anext(chunks))
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(unread.fill(chunks))
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                while data := await unread.take():
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+class _Unread:
+    """The events that a client has yet to be sent. The engine waits for no reader, so this must be bounded."""
+
+    def __init__(self, first: Json) -> None:
+        self._data = bytearray()
+        self._has_news = asyncio.Event()
+        self._is_complete = False
+        self._add(first)
+
+    async def fill(self, chunks: AsyncGenerator[Json]) -> None:
+        try:
+            async with aclosing(chunks):  # which cancels the request
                 async for chunk in chunks:
-                    await send_event(_encode(chunk))
-            except OutriderError as error:
-                await send_event(_encode(ApiError.of(error).body()))
-        await send_event(b"[DONE]", has_more=False)
+                    await asyncio.sleep(0)  # so that a burst of chunks cannot outrun a client that does read
+                    if len(self._data) > MAX_UNREAD_BYTES:
+                        message = f"the client left over {MAX_UNREAD_BYTES >> 20} MiB of the stream unread"
+                        raise ApiError(408, "stream_unread", message)
+                    self._add(chunk)
+        except OutriderError as error:
+            self._add(_public_body(ApiError.of(error)))
+        self._is_complete = True
+        self._has_news.set()
+
+    async def take(self) -> bytes:
+        """Empty at the stream's end."""
+        if not self._is_complete:
+            await self._has_news.wait()
+        self._has_news.clear()
+        data, self._data = bytes(self._data), bytearray()
+        return data
+
+    def _add(self, event: Json) -> None:
+        self._data += b"data: %b\n\n" % _encode(event)
+        self._has_news.set()

@@ -32,10 +32,12 @@ def bind(host: str, port: int, api_key: str | None) -> socket.socket:
     return listener
 
 
-def serve(handle: Handle, listener: socket.socket, api_key: str | None, drain_seconds: int) -> None:
+def serve(
+    handle: Handle, listener: socket.socket, api_key: str | None, drain_seconds: int, honours_priority: bool
+) -> None:
     """After SIGTERM or SIGINT it lets running requests finish, and then raises that signal again."""
     config = uvicorn.Config(
-        create_app(handle, api_key),
+        create_app(handle, api_key, honours_priority),
         ws="none",
         lifespan="off",
         server_header=False,

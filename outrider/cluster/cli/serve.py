@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -26,6 +26,9 @@ def serve(
         str | None, typer.Option(envvar="OUTRIDER_API_KEY", help="Clients must send this as a bearer token.")
     ] = None,
     drain_seconds: Annotated[int, typer.Option(min=0, help="How long requests may go on after SIGTERM.")] = 300,
+    scheduling_policy: Annotated[
+        Literal["fcfs", "priority"], typer.Option(help="`priority` lets any client go first, with a priority below 0.")
+    ] = "fcfs",
 ) -> None:
     """Serve the OpenAI API, or leave a named service running on a Ray cluster.
 
@@ -44,4 +47,4 @@ def serve(
     listener = server.bind(host or _DEFAULT_HOST, _DEFAULT_PORT if port is None else port, api_key)
     with listener, service.open() as handle:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # replaces Ray's, and runs once drained
-        server.serve(handle, listener, api_key, drain_seconds)
+        server.serve(handle, listener, api_key, drain_seconds, scheduling_policy == "priority")

@@ -13,18 +13,19 @@ from tokenizers import Tokenizer
 from outrider.cluster.chat import Chat, ChatRenderer, reasoning_in
 from outrider.cluster.client.generation import Generation
 from outrider.cluster.service.connection import ServiceInfo
-from outrider.errors import InvalidRequestError
-from outrider.sampling_params import SamplingParams
+from outrider.errors import InvalidRequestError, PromptTooLongError
+from outrider.request_models import check_encodable
+from outrider.sampling_params import ALL_LOGPROBS, SamplingParams
 from outrider.sched import messages as m
 from outrider.sched.grammar.spec import make_spec
 from outrider.sched.vocabulary import Vocabulary
 
 Prompt = str | Mapping[str, Any] | Chat
 
-_MIN_TEMPERATURE = 1e-5  # anything lower is greedy, as in vLLM
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 _MAX_SALT_LENGTH = 1024
 _MAX_REQUEST_BYTES = 32 << 20
+_MAX_ALL_LOGPROBS = 1 << 22  # in one request
 _SUSPECT_CHARACTERS_PER_TOKEN = 8
 _REASONING_TAIL = 64  # tokens
 
@@ -54,7 +55,7 @@ class Preparer:
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) > self._max_prompt_length:
             raise self._too_long(f"{len(text)} characters")
-        _check_encodable("the prompt", [text])
+        check_encodable("the prompt", [text])
         # The batch form releases the GIL.
         return self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
@@ -75,7 +76,7 @@ class Preparer:
         if isinstance(prompt, Chat):
             chat = self.renderer.render(prompt, params)
             text: str | None = chat.text
-            tokens = self.tokenize_prompt(chat.text, add_special_tokens=False)
+            tokens = self.renderer.without_forged_tokens(prompt, self.tokenize_prompt(chat.text, False))
             params, salt = chat.params, prompt.cache_salt
         else:
             chat, (text, tokens, salt) = None, self._read_raw(prompt)
@@ -85,12 +86,14 @@ class Preparer:
             tail = "".join(map(self.vocabulary.text_of, tokens[-_REASONING_TAIL:]))
             grammar = make_spec(params.structured_outputs, chat.reasoning if chat else reasoning_in(tail), salt)
         room = self._card.max_model_len - len(tokens)
+        max_tokens = min(params.max_tokens or room, room)
+        self._check_logprobs(params, len(tokens), max_tokens)
         seed = secrets.randbits(64) if params.seed is None else params.seed
         specs = [
             m.RequestSpec(
                 id=index,
                 prompt=tokens,
-                max_tokens=min(params.max_tokens or room, room),
+                max_tokens=max_tokens,
                 sampling=self._sampling(params, seed, index),
                 stop=list(params.stop),
                 reasoning=chat.reasoning if chat else "none",
@@ -139,26 +142,39 @@ class Preparer:
             raise InvalidRequestError(f"cache_salt must be text of at most {_MAX_SALT_LENGTH} characters")
         if not (type(priority) is int and abs(priority) < 2**63):
             raise InvalidRequestError("priority must be a 64-bit integer")
-        _check_encodable("a stop string or cache_salt", [*params.stop, salt or ""])
+        check_encodable("a stop string or cache_salt", [*params.stop, salt or ""])
 
     def check_token_ids(self, name: str, tokens: Iterable[int]) -> None:
         for token in tokens:
             if not 0 <= token < self._card.vocab_size:
                 raise InvalidRequestError(f"{name} has the token id {token}, outside 0 to {self._card.vocab_size - 1}")
 
+    def _check_logprobs(self, params: SamplingParams, num_prompt_tokens: int, max_tokens: int) -> None:
+        num_rows = params.n * max_tokens if params.logprobs == ALL_LOGPROBS else 0
+        num_rows += num_prompt_tokens - 1 if params.prompt_logprobs == ALL_LOGPROBS else 0
+        if num_rows > (limit := _MAX_ALL_LOGPROBS // self._card.vocab_size):
+            raise InvalidRequestError(
+                f"logprobs of -1 cover the whole vocabulary, so a request can have them for at most {limit} tokens, "
+                f"not {num_rows}: lower max_tokens, or shorten the prompt"
+            )
+
     def _too_long(self, size: str) -> InvalidRequestError:
-        return InvalidRequestError(
-            f"the prompt has {size}, leaving no room for a reply in a context of {self._card.max_model_len} tokens"
+        """LangChain and LiteLLM tell this error by its wording."""
+        return PromptTooLongError(
+            f"the prompt has {size}, and this model's maximum context length is {self._card.max_model_len} tokens, "
+            "so the prompt is too long to leave room for a reply"
         )
 
+    def _num_logprobs(self, asked: int | None) -> int | None:
+        return self._card.vocab_size if asked == ALL_LOGPROBS else asked
+
     def _sampling(self, params: SamplingParams, seed: int, index: int) -> m.Sampling:
-        temperature = params.temperature if params.temperature >= _MIN_TEMPERATURE else 0.0
         eos_ids = () if params.ignore_eos and not params.structured_outputs else self._card.eos_token_ids
         return m.Sampling(
-            temperature=temperature,
+            temperature=params.temperature,
             noise_key=int.from_bytes(hashlib.blake2b(f"{seed:x}/{index}".encode(), digest_size=8).digest()),
-            by_ratio=self._info.accepts_by_ratio and params.seed is None and temperature > 0,
-            top_k=params.top_k,
+            by_ratio=self._info.accepts_by_ratio and params.seed is None and params.temperature > 0,
+            top_k=min(params.top_k, self._card.vocab_size),
             top_p=params.top_p,
             min_p=params.min_p,
             repetition_penalty=params.repetition_penalty,
@@ -167,8 +183,8 @@ class Preparer:
             logit_bias=params.logit_bias or {},
             min_tokens=params.min_tokens,
             end_tokens=frozenset((*eos_ids, *params.stop_token_ids)),
-            logprobs=params.logprobs,
-            prompt_logprobs=params.prompt_logprobs if index == 0 else None,
+            logprobs=self._num_logprobs(params.logprobs),
+            prompt_logprobs=self._num_logprobs(params.prompt_logprobs) if index == 0 else None,
         )
 
 
@@ -184,10 +200,3 @@ def _wire_bytes(specs: list[m.RequestSpec]) -> int:
             f"n is {len(specs)}, and that many copies of this request pass the limit of {_MAX_REQUEST_BYTES >> 20} MiB"
         )
     return len(data)
-
-
-def _check_encodable(name: str, texts: list[str]) -> None:
-    try:
-        "".join(texts).encode()
-    except UnicodeEncodeError:
-        raise InvalidRequestError(f"{name} holds a lone surrogate, so it is not valid Unicode") from None

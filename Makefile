@@ -48,7 +48,7 @@ $(INSTALLED): pyproject.toml $(filter %.txt,$(REQUIREMENTS)) $(BIN)/python | $(f
 	touch $@
 
 $(INSTALLED)-dev: $(INSTALLED)
-	$(INSTALL) -e '.[dev]'
+	$(INSTALL) $(REQUIREMENTS) -e '.[dev]'
 	touch $@
 
 # If the interpreter has gone, the rules above run again.

@@ -99,9 +99,9 @@ def test_a_refused_listing_stops_the_job_before_a_model_is_needed(bucket, monkey
         Job(f"{bucket}/in.jsonl", f"{bucket}/out", Shard(), {})
 
 
-def test_a_listing_that_fails_once_is_asked_for_again(llm, bucket, monkeypatch):
+def test_a_listing_that_fails_for_a_moment_is_asked_for_again(llm, bucket, monkeypatch):
     run_job(llm, f"{bucket}/in.jsonl", f"{bucket}/out")
-    refuse(monkeypatch, "ListObjectsV2", "BadGateway", times=1)
+    refuse(monkeypatch, "ListObjectsV2", "BadGateway", times=2)
     assert "(12 done by an earlier run)" in run_job(llm, f"{bucket}/in.jsonl", f"{bucket}/out")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx2
 import psutil
+import pytest
 
 from outrider import SamplingParams
 from tests.api.support import running_server
@@ -34,6 +35,7 @@ def check_the_example(cluster, llm, folder):
         assert row["response"]["body"]["choices"][0]["message"]["content"] == output.outputs[0].text
 
 
+@pytest.mark.slow
 def test_one_job_leaves_a_service_and_others_use_it(llm, model, tmp_path):
     lines, folder = requests(1), tmp_path / "job"
     expected = expected_texts(llm, lines)

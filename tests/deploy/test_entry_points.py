@@ -18,6 +18,8 @@ from tests.support import vendors
 from tests.support.cluster import Cluster, wait_until
 from tests.support.engine import greedy, local, reply
 
+pytestmark = pytest.mark.slow  # each starts a cluster
+
 BODY = {"prompt": "the quick brown fox", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
 BATCH = {"mode": "batch", "batch": {"input": "/data/in", "output": "/data/out"}}
 KEY = "the key in the Secret"

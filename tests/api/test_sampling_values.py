@@ -134,3 +134,11 @@ def test_echoed_tokens_and_offsets_fit_the_text(sentencepiece, text, way):
 def test_a_skipped_special_token_takes_no_room_in_the_text(sentencepiece):
     choice = complete(sentencepiece[0], prompt=TEXT, echo=True, logprobs=0, max_tokens=2, logit_bias={"1": 100})
     assert (choice["text"], choice["logprobs"]["text_offset"][-2:]) == (TEXT, [18, 18])
+
+
+def test_a_tokenized_chat_gets_a_bos_only_if_asked(sentencepiece):
+    without, added = (
+        sentencepiece[0].post("/tokenize", json={"messages": MESSAGES, "add_special_tokens": adds}).json()["tokens"]
+        for adds in (None, True)
+    )
+    assert added == [sentencepiece[1]["<s>"], *without]

@@ -2,31 +2,23 @@
 
 from typing import Any
 
-from outrider.errors import ConfigError
 from outrider.models import layer_types
 from outrider.models.base import Runner
 from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
 from outrider.sched.costs import measure_passes
 
-_RECURRENT_KEYS = ("state_size", "mamba_d_state")
-
 
 def find_misfit(spec: ModelSpec, config: Any) -> str | None:
     """What no such family can run. A drafter is only allowed to be quantized, and need not be."""
     text = config.get_text_config()
-    others = layer_types.named_in(text) - layer_types.ATTENTION
-    if others & layer_types.RECURRENT or any(hasattr(text, key) for key in _RECURRENT_KEYS):
+    if layer_types.is_recurrent(text):
         return "it has recurrent layers"
-    if others:
+    if others := layer_types.named_in(text) - layer_types.ATTENTION:
         return f"it has {' and '.join(sorted(others))} layers"
     if spec.quantization and not spec.is_drafter:
         return f"the device has no {spec.quantization} quantization"
     return None
-
-
-def refusal(spec: ModelSpec, config: Any, reason: object) -> ConfigError:
-    return ConfigError(f"Outrider cannot run {spec.checkpoint.source} ({config.model_type}) on {spec.device}: {reason}")
 
 
 class CompiledRunner(Runner):

@@ -46,6 +46,7 @@ class PagedCache(Protocol):
 
 class Backend(Protocol):
     capabilities: Capabilities
+    precision: str  # its number formats, joined by "+"
     collectives: str  # the library of torch.distributed that joins this device's shards
 
     def free_bytes(self) -> int: ...

@@ -1,7 +1,8 @@
 """What the scorer and the drafters ask of a loaded model, and the checks that every kind of runner makes."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
@@ -10,10 +11,12 @@ from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.memory import CACHE_SHARE, count_blocks
 from outrider.models.reduction import Logits
+from outrider.models.reference import find_difference
 from outrider.sched.messages import Capabilities, StateUse
 from outrider.sched.model_card import ModelCard
 
-_MAX_DISTANCE = 0.15  # from the stock forward: above the noise of int8 inputs, far below that of a missed operation
+_TRIAL_TOKENS = 8  # of each of two texts; no block is smaller
+_DECODED_TOKENS = 3
 
 
 class Runner(ABC):
@@ -48,25 +51,20 @@ class Runner(ABC):
         return count_blocks(spec, block_bytes, free_bytes, self._cache_share, *sizes)
 
     def _trial_texts(self) -> list[list[int]]:
-        length = min(4, self.max_rows // 2, self.card.max_model_len)
+        length = min(_TRIAL_TOKENS, self.max_rows // 2, self.card.max_model_len)
         return np.random.default_rng(0).integers(self.card.vocab_size, size=(2, length)).tolist()
 
-    def _find_fault(self, reference: Callable[[list[int]], np.ndarray]) -> str | None:
+    def _find_fault(self, expected: np.ndarray, precision: str) -> str | None:
         """A token-mixing layer that we missed would leak one request into another, so try two together."""
         texts = self._trial_texts()
         packed = np.array(self.forward([trial_span(text, 0, [block]) for block, text in enumerate(texts)]))
-        stepwise = [np.array(self.forward([trial_span([token], slot, [0])])) for slot, token in enumerate(texts[1])]
-        is_same = np.array_equal(packed[len(texts[0]) :], np.concatenate(stepwise), equal_nan=True)
-        if self.capabilities.is_invariant and not is_same:
+        text = texts[1]
+        starts = [0, *range(max(1, len(text) - _DECODED_TOKENS), len(text)), len(text)]
+        spans = [trial_span(text[first:end], first, [0]) for first, end in itertools.pairwise(starts)]
+        stepwise = np.concatenate([np.array(self.forward([span])) for span in spans])
+        if self.capabilities.is_invariant and not np.array_equal(packed[len(text) :], stepwise, equal_nan=True):
             return "a request's logits depend on the rest of its batch"
-        return self._compare(packed, np.concatenate([reference(text) for text in texts]), "the stock forward")
-
-    @staticmethod
-    def _compare(logits: np.ndarray, expected: np.ndarray, source: str) -> str | None:
-        if not (np.isfinite(logits).all() and np.isfinite(expected).all()):
-            return "its logits are not finite"
-        distance = np.median((logits - expected).std(axis=1) / expected.std(axis=1))
-        return f"its logits differ from {source} by {distance:.0%}" if distance > _MAX_DISTANCE else None
+        return find_difference(packed, expected, precision)
 
 
 def trial_span(tokens: list[int], first_slot: int, blocks: Sequence[int]) -> Span:

@@ -127,7 +127,17 @@ def _granite_hybrid(decoder: Any, head: nn.Module) -> DecoderLayout | None:
 
 
 def logit_scale(config: Any) -> float:
+    config = config.get_text_config()
+    if config.model_type == "hyperclovax":
+        return config.logits_scaling
+    if config.model_type.startswith("cohere"):
+        return config.logit_scale or 1.0
     return getattr(config, "lm_head_multiplier", 1.0) / getattr(config, "logits_scaling", 1.0)
+
+
+def logit_softcap(config: Any) -> float | None:
+    """`config` is the whole model's: with its vision tower, Gemma 3 ignores the cap of its text model."""
+    return None if config.model_type == "gemma3" else getattr(config.get_text_config(), "final_logit_softcapping", None)
 
 
 # By model type, since other families have the same parts and small differences in how they join them.

@@ -1,13 +1,16 @@
 """Reads a checkpoint's config, tokenizer and weights through transformers."""
 
+import contextlib
 import functools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
@@ -28,18 +31,56 @@ _FALLBACK_CONTEXT = 2048
 _RECURRENT_CONTEXT = 1 << 17  # a model without attention has no limit of its own
 
 
-def _from_pretrained(loader: Any, spec: ModelSpec, **options: Any) -> Any:
+@contextlib.contextmanager
+def _reading(checkpoint: Checkpoint) -> Iterator[None]:
+    """The libraries' errors seldom say which file they are about."""
     try:
-        return loader.from_pretrained(spec.checkpoint.source, revision=spec.checkpoint.commit, **options)
+        yield
     except Exception as error:
-        raise ConfigError(f"cannot load {spec.checkpoint.source}: {error}") from error
+        raise ConfigError(f"cannot load {checkpoint.source}: {_find_bad_file(checkpoint) or error}") from error
+
+
+def _find_bad_file(checkpoint: Checkpoint) -> str | None:
+    folder = Path(checkpoint.source)
+    if checkpoint.commit:
+        cached = try_to_load_from_cache(checkpoint.source, "config.json", revision=checkpoint.commit)
+        if not isinstance(cached, str):
+            return None
+        folder = Path(cached).parent
+    for path in sorted(folder.glob("*")):
+        try:
+            if path.suffix == ".json":
+                json.loads(path.read_bytes())
+            elif path.suffix == ".jinja":
+                path.read_text("utf-8")
+            elif path.suffix == ".safetensors":
+                with path.open("rb"), safe_open(path, "pt"):  # safetensors alone takes a forbidden file for missing
+                    pass
+            elif path.match("pytorch_model*.bin"):
+                torch.load(path, "meta", weights_only=True)
+        except OSError as error:
+            return f"{path} is unreadable: {error.strerror or error}"
+        except Exception as error:
+            return f"{path} is damaged: {error}"
+    return None
+
+
+def _from_pretrained(loader: Any, spec: ModelSpec, **options: Any) -> Any:
+    with _reading(spec.checkpoint):
+        return loader.from_pretrained(spec.checkpoint.source, revision=spec.checkpoint.commit, **options)
 
 
 def read_config(spec: ModelSpec) -> Any:
     config = _from_pretrained(AutoConfig, spec, trust_remote_code=False)
+    if find_file(spec.checkpoint, "adapter_config.json"):  # transformers applies it only if peft is installed
+        raise ConfigError(
+            f"{spec.checkpoint.source} has an adapter (adapter_config.json), which Outrider cannot apply: "
+            "save the model with the adapter merged in, by peft's merge_and_unload()"
+        )
     if spec.hf_overrides:
         config = _overridden(config, spec.hf_overrides)
-    if quantization := getattr(config, "quantization_config", None):
+    parts = (config, config.get_text_config())
+    if quantization := next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None):
         method = quantization.get("quant_method", "an unnamed method")
         raise ConfigError(
             f"{spec.checkpoint.source} is quantized with {method}, which Outrider cannot read: "
@@ -164,15 +205,21 @@ def _stores_float32(spec: ModelSpec) -> bool:
 def load_model(spec: ModelSpec, config: Any) -> Any:
     """Weights keep the checkpoint's precision, unless a 16-bit dtype is named."""
     transformers.utils.logging.disable_progress_bar()
+    with _reading(spec.checkpoint):
+        dtype = "auto" if spec.dtype == "float32" and not _stores_float32(spec) else spec.dtype
     model, report = _from_pretrained(
         AutoModelForCausalLM,
         spec,
         config=config,
-        dtype="auto" if spec.dtype == "float32" and not _stores_float32(spec) else spec.dtype,
+        dtype=dtype,
         attn_implementation="eager",
+        experts_implementation="eager",
         trust_remote_code=False,
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):
         raise ConfigError(f"{spec.checkpoint.source} lacks {len(missing)} of its weights, such as {missing[0]}")
+    for module in model.modules():
+        if hasattr(module, "scalar_embed_scale"):  # it was rounded to the checkpoint's precision
+            module.embed_scale = torch.tensor(module.scalar_embed_scale)
     return model.eval().requires_grad_(False)

@@ -15,7 +15,7 @@ _UNIT_EPSILON = 1e-6  # of the delta rule's scaling of keys and queries to lengt
 
 
 class Scans:
-    """A model's recurrences. While `run` is None, its mixers run their stock forward, as a reference."""
+    """A model's recurrences, and what runs them in the current pass."""
 
     def __init__(self) -> None:
         self.recurrences: list[Recurrence] = []
@@ -61,8 +61,6 @@ class Mixer(nn.Module):
         )
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.scans.run is None:
-            return self.stock(hidden_states, *args, **kwargs)
         return self.stock.out_proj(self.mix(hidden_states[0]))[None]
 
     def mix(self, hidden: Tensor) -> Tensor:
@@ -85,9 +83,6 @@ class SelectiveMixer(Mixer):
         width, depth = stock.A_log.shape
         parameters = _columns(width, stock.D, _decay_rates(stock))
         self.scan = scans.add(Recurrence("selective", parameters, depth, 2 * (width + depth)))
-        self.step = backend.linear(stock.dt_proj.weight, stock.dt_proj.bias)
-        # The stock forward reads these weights itself, so they must not be swapped away.
-        stock.dt_proj = nn.ParameterDict(dict(stock.dt_proj.named_parameters()))
 
     def mix(self, hidden: Tensor) -> Tensor:
         stock = self.stock
@@ -96,7 +91,7 @@ class SelectiveMixer(Mixer):
         step, b, c = stock.x_proj(x).split([stock.time_step_rank, stock.ssm_state_size, stock.ssm_state_size], dim=1)
         if hasattr(stock, "dt_layernorm"):
             step, b, c = stock.dt_layernorm(step), stock.b_layernorm(b), stock.c_layernorm(c)
-        return self.scans(self.scan, x, self.step(step), b, c) * self.silu(gate)
+        return self.scans(self.scan, x, stock.dt_proj(step), b, c) * self.silu(gate)
 
 
 class ScalarDecayMixer(Mixer):

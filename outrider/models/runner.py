@@ -19,6 +19,8 @@ from outrider.models.loading import load_model, read_card
 from outrider.models.memory import MIN_BLOCKS, check_weights_fit, gb
 from outrider.models.recurrence import Recurrence, StateCache
 from outrider.models.reduction import DeviceLogits, Logits
+from outrider.models.reference import DRAFTING, take_reference
+from outrider.models.refusals import refusing
 from outrider.models.sharding import shard_model
 from outrider.models.stock import StockModel
 from outrider.sched.costs import measure_passes
@@ -37,17 +39,21 @@ class ModelRunner(Runner):
         num_memories = 1  # shards on the host share one
         if isinstance(backend, ResidentBackend):
             self._cache_share, num_memories = backend.cache_share, spec.num_shards
-        name = spec.checkpoint.source
         check_weights_fit(spec, config, num_memories * backend.free_bytes())
         taps = (
             Taps(spec.taps, self.max_rows, config.get_text_config().hidden_size, device_of(backend))
             if spec.taps
             else None
         )
-        try:
-            stock = _load_stock(spec, config, backend, self.card.max_model_len, group, taps)
-        except (ConfigError, TypeError, AttributeError) as error:
-            raise ConfigError(f"Outrider cannot run {name} ({config.model_type}): {error}") from error
+        model = load_model(spec, config)
+        with refusing(spec, config):
+            reference = take_reference(model, self._trial_texts(), self.card.max_model_len)
+            if group:
+                shard_model(model, group)
+            stock = StockModel(model, backend, self.card.max_model_len, reference.windows, taps)
+            if group and stock.recurrences:
+                raise ConfigError("its recurrent layers need tensor_parallel_size = 1")
+        del model  # and with it the parts that never run, such as a vision tower
         if group:
             numeric_class = f"{self.capabilities.numeric_class}/{group.size} shards"
             self.capabilities = msgspec.structs.replace(self.capabilities, numeric_class=numeric_class)
@@ -69,8 +75,9 @@ class ModelRunner(Runner):
         layout = None if group else stock.layout()  # a fused pass cannot stop to exchange sums
         fused = layout and backend.fuse(layout, self.cache, self.max_rows, self.states)
         self._forward: Forward = fused or functools.partial(stock.forward, cache=self.cache, states=self.states)
-        if fault := self._find_fault(stock.reference):
-            raise ConfigError(f"Outrider cannot run {name} ({config.model_type}): {fault}")
+        with refusing(spec, config):
+            if fault := self._find_fault(reference.logits, DRAFTING if spec.is_drafter else backend.precision):
+                raise ConfigError(fault)
 
     def forward(self, spans: list[Span]) -> Logits:
         if not self._features:
@@ -106,15 +113,3 @@ class ModelRunner(Runner):
                 f"too little memory: recurrent states need {gb(_MIN_STATES * slot_bytes)}, and there is {gb(budget)}"
             )
         return min(budget // slot_bytes, _MIN_STATES * spec.max_num_seqs + self.max_idle_states)
-
-
-def _load_stock(
-    spec: ModelSpec, config: Any, backend: Backend, context: int, group: ShardGroup | None, taps: Taps | None
-) -> StockModel:
-    model = load_model(spec, config)
-    if group:
-        shard_model(model, group)
-    stock = StockModel(model, backend, context, taps)
-    if group and stock.recurrences:
-        raise ConfigError("its recurrent layers need tensor_parallel_size = 1")
-    return stock

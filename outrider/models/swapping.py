@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from outrider.errors import ConfigError
 from outrider.models.backend import Activation, Backend, device_of
+from outrider.models.widening import Widening
 
 _ACTIVATIONS: dict[str, Activation] = {
     "SiLU": "silu",
@@ -73,8 +75,6 @@ def _widen_embedding(module: Any, device: torch.device) -> nn.Module:
     stock = type(module)
     module.table = module.weight.detach().to(device, copy=True)  # so that the checkpoint's file can be unmapped
     module.weight = nn.Parameter(torch.empty(0), requires_grad=False)
-    if hasattr(module, "scalar_embed_scale"):  # it was rounded to the checkpoint's precision
-        module.embed_scale = torch.tensor(module.scalar_embed_scale)
     module.__class__ = (
         _WideningEmbedding if stock is nn.Embedding else type(stock.__name__, (stock, _WideningEmbedding), {})
     )
@@ -94,13 +94,29 @@ class RotaryTable(nn.Module):
     def table(self, *layer_type: Any) -> tuple[Tensor, Tensor]:
         if layer_type not in self._tables:
             positions = torch.arange(self._max_positions, device=self._device)
-            cosines, sines = self._stock(torch.empty(0, device=self._device), positions[None], *layer_type)
-            self._tables[layer_type] = cosines[0], sines[0]
+            angles = self._stock(torch.empty(0, device=self._device), positions[None], *layer_type)
+            if not isinstance(angles, tuple) or len(angles) != 2:
+                raise ConfigError("its rotary embedding does not give cosines and sines")
+            self._tables[layer_type] = angles[0][0], angles[1][0]
         return self._tables[layer_type]
 
     def forward(self, _hidden: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         cosines, sines = self.table(*args, *kwargs.values())
         return cosines[position_ids], sines[position_ids]
+
+
+def _check_experts(stock: Any) -> None:
+    """Some families clamp or norm inside an expert, which only large inputs may show."""
+    gate_up, down = stock.gate_up_proj[0], stock.down_proj[0]
+    probe = torch.linspace(-300, 500, gate_up.shape[1])[None]
+    if hasattr(stock, "act_fn") and gate_up.shape == (2 * down.shape[1], len(down)):
+        with Widening():
+            gate, up = nn.functional.linear(probe, gate_up).chunk(2, dim=-1)
+            plain = nn.functional.linear(stock.act_fn(gate) * up, down)
+            expected = stock(probe, torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1))
+        if (plain - expected).norm() <= 1e-4 * expected.norm():
+            return
+    raise ConfigError("its experts are not plain gated MLPs")
 
 
 class Experts(nn.Module):
@@ -110,6 +126,7 @@ class Experts(nn.Module):
 
     def __init__(self, stock: Any, backend: Backend) -> None:
         super().__init__()
+        _check_experts(stock)
         self.gate_up = nn.ModuleList(backend.linear(weight, None) for weight in stock.gate_up_proj)
         self.down = nn.ModuleList(backend.linear(weight, None) for weight in stock.down_proj)
         self.activation = _replacement(stock.act_fn, backend, 0) or stock.act_fn

@@ -1,6 +1,5 @@
 """Whole passes: against stock transformers, under graphs, and on a device that is not the host."""
 
-import functools
 from unittest import mock
 
 import numpy as np
@@ -80,7 +79,7 @@ def test_no_tensor_is_left_on_the_host_and_a_step_makes_one_copy_back(tiny_model
         assert all(tensor.is_meta for tensor in tensors_in(arguments)), kernel
 
     with launches_go_to(check), mock.patch("torch.allclose", return_value=True):
-        with mock.patch.object(torch.Tensor, "cpu", functools.partial(torch.zeros, ())):
+        with mock.patch.object(torch.Tensor, "cpu", lambda _: torch.zeros(())):
             runner = ModelRunner(spec, read_config(spec), cuda.CudaBackend(META, torch.bfloat16, int8=True))
         with MetaCard() as card:
             runner.move([(3, 2)])

@@ -9,6 +9,7 @@ from outrider.actors.loading import load_runner
 from outrider.errors import ConfigError
 from outrider.models.batch import Span
 from outrider.models.checkpoint import Checkpoint, ModelSpec
+from tests.models.test_load_check import ALTERNATING, EASILY_MISTAKEN, SMALL
 from tests.support.engine import cheap_rows, greedy, local, random_prompt
 from tests.support.tiny import load_stock, stock_logits
 from tests.support.vendors import FEW_BUCKETS
@@ -109,6 +110,18 @@ def test_rotary_angles_that_stock_chooses_by_the_positions_are_fixed(tiny_model)
 def test_what_cannot_work_is_refused_by_name(tiny_model, family, fields, reason):
     with pytest.raises(ConfigError, match=reason):
         runner_of(tiny_model(family), **fields)
+
+
+@pytest.mark.parametrize("family", ["smollm3", "moshi", "cohere2", "gemma3"])
+def test_windows_scales_and_caps_are_those_of_stock(tiny_model, family):
+    folder = tiny_model(family, **EASILY_MISTAKEN[family])
+    logits = runner_of(folder).forward([Span(TEXT, 0, range(5), range(40))])
+    np.testing.assert_allclose(logits, stock_logits(load_stock(folder), TEXT), atol=1e-4)
+
+
+def test_sinks_are_refused(tiny_model):
+    with pytest.raises(ConfigError, match="attention uses sinks"):
+        runner_of(tiny_model("granite_swa", **SMALL | ALTERNATING))
 
 
 def test_a_process_without_a_card_says_so(tiny_model, monkeypatch):

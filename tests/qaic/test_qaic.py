@@ -161,6 +161,15 @@ def test_a_program_whose_shapes_disagree_is_refused_and_gives_its_device_back(ti
         assert +runtime.busy_cores == {0: 16}
 
 
+def test_a_program_that_differs_from_stock_is_refused_even_from_the_cache(tiny_model, runtime, monkeypatch):
+    with runner_of(tiny_model()):
+        pass
+    run = sdk.Program.run
+    monkeypatch.setattr(sdk.Program, "run", lambda *arguments: 0.95 * run(*arguments))
+    with pytest.raises(ConfigError, match="differ from the stock forward"), runner_of(tiny_model()):
+        pass
+
+
 def claim(device_ids, **options):
     return claimed(device_ids, QaicOptions(**{"claim_timeout": 0} | options))
 

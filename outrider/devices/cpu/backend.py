@@ -52,8 +52,8 @@ class CpuBackend:
         self._int8 = int8
         self._int8_format = formats.ROUGH_INT8_DOT if rough and HAS_INT16_DOT else formats.INT8_DOT
         self._key_format = _ROUNDED_KEYS if rounds_inputs else formats.FLOAT32
-        precision = ("int8+" if int8 else "") + ("bfloat16" if rounds_inputs else "float32")
-        self.capabilities = Capabilities(f"cpu/{ISA.name}/{precision}", block_size=PAGE_TOKENS, trees=True)
+        self.precision = ("int8+" if int8 else "") + ("bfloat16" if rounds_inputs else "float32")
+        self.capabilities = Capabilities(f"cpu/{ISA.name}/{self.precision}", block_size=PAGE_TOKENS, trees=True)
 
     def free_bytes(self) -> int:
         return memory.free_bytes()

@@ -93,8 +93,8 @@ class CudaBackend:
         self._is_card = device.type == "cuda"
         self.collectives = "nccl" if self._is_card else "gloo"
         card = torch.cuda.get_device_name(0) if self._is_card else "interpreter"
-        precision = ("int8+" if int8 else "") + str(dtype).removeprefix("torch.")
-        numeric_class = f"cuda/{card}/triton {triton.__version__}/{precision}"
+        self.precision = ("int8+" if int8 else "") + str(dtype).removeprefix("torch.")
+        numeric_class = f"cuda/{card}/triton {triton.__version__}/{self.precision}"
         self.capabilities = Capabilities(numeric_class, block_size=BLOCK_SIZE, trees=True)
 
     def free_bytes(self) -> int:

@@ -1,6 +1,6 @@
 """A stock transformers decoder as a few fixed-shape programs. They are ordinary torch, with 32-bit indices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from outrider.errors import ConfigError
-from outrider.models import layer_types
+from outrider.models.attention import IMPLEMENTATION, Attend, trace_attention
+from outrider.models.backend import AttentionSpec
 from outrider.models.features import FINAL, STORED, watching
-from outrider.models.layout import logit_scale
+from outrider.models.layout import logit_scale, logit_softcap
 from outrider.models.swapping import RotaryTable
 
 _ATTENTION = "outrider_hpu"
@@ -32,20 +33,16 @@ def _attention(
     key: Tensor,
     value: Tensor,
     *_mask: Any,
-    outrider_paging: Paging | Callable[..., None],
+    outrider_paging: Paging,
     scaling: float | None = None,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     **_options: Any,
 ) -> tuple[Tensor, None]:
     """Transformers passes [batch, heads, rows, head size] and wants [batch, rows, heads, head size].
 
-    A layer's cache hangs on its module, and is not looked up by number, so that all layers share one compiled graph.
+    A layer's cache and window hang on its module, not on its number, so that all layers share one compiled graph.
     """
-    if not isinstance(paging := outrider_paging, Paging):
-        paging(module, key, value, sliding_window)
-        return query.transpose(1, 2), None
-    return paged_attention(module, query, key, value, paging, scaling, sliding_window, softcap), None
+    return paged_attention(module, query, key, value, outrider_paging, scaling, module.outrider_window, softcap), None
 
 
 def paged_attention(
@@ -106,15 +103,15 @@ class Decoder(nn.Module):
     hidden: Tensor
     features: Tensor  # by cache slot
 
-    def __init__(self, model: Any, max_positions: int, taps: Sequence[int]) -> None:
+    def __init__(self, model: Any, max_positions: int, windows: Sequence[int | None], taps: Sequence[int]) -> None:
         super().__init__()
+        self._windows = windows
         self._taps = taps
         self.stock = model.get_decoder()
         for parent in list(self.stock.modules()):
             for name, child in parent.named_children():
                 if type(child).__name__.endswith("RotaryEmbedding"):
                     setattr(parent, name, _Rotations(child, max_positions))
-        self.stock.config._attn_implementation = _ATTENTION
         self.trace(torch.zeros(1, 1, dtype=torch.int32))
 
     @property
@@ -138,34 +135,32 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, addresses: Tensor, outputs: Tensor, *rest: Tensor) -> Tensor:
         with watching(self.stock, self._taps) as seen:
-            hidden = seen[FINAL] = self._decode(tokens, positions, Paging(positions, addresses, *rest))
+            hidden = seen[FINAL] = self._decode(tokens, positions, outrider_paging=Paging(positions, addresses, *rest))
         self.hidden.index_put_((outputs.flatten(),), hidden.flatten(0, 1))
         if self._taps:
             features = torch.cat([seen[tap] for tap in self._taps], dim=2)
             self.features.index_put_((addresses.flatten(),), features.flatten(0, 1).to(STORED))
         return hidden
 
-    def _decode(self, tokens: Tensor, positions: Tensor, paging: Paging | Callable[..., None]) -> Tensor:
+    def _decode(self, tokens: Tensor, positions: Tensor, **attention: Any) -> Tensor:
         embedded = self.stock.get_input_embeddings()(tokens)  # given the tokens, GPT-2 would search them for padding
-        outputs = self.stock(inputs_embeds=embedded, position_ids=positions, use_cache=False, outrider_paging=paging)
+        outputs = self.stock(inputs_embeds=embedded, position_ids=positions, use_cache=False, **attention)
         return outputs.last_hidden_state
 
     def trace(self, zero: Tensor) -> None:
         """Learns the attention layers from what the model passes to them. `zero` is [1, 1], beside the weights."""
-        self._key_shapes: dict[nn.Module, tuple[int, int]] = {}
-        windows = set()
 
-        def record(module: nn.Module, key: Tensor, value: Tensor, window: int | None) -> None:
-            if value.shape != key.shape or module in self._key_shapes:
-                raise ConfigError("its attention does not keep one key and one value of equal size for each token")
-            self._key_shapes[module] = key.shape[1], key.shape[3]
-            windows.add(window)
+        def decode(attend: Attend) -> None:
+            self._hidden_size = self._decode(zero, zero, outrider_attend=attend).shape[-1]
 
-        self._hidden_size = self._decode(zero, zero, record).shape[-1]
-        if not self._key_shapes:
-            raise ConfigError("it does not use transformers' attention interface")
-        if layer_types.sliding_window(self.stock.config) and not any(windows):
-            raise ConfigError("it does not pass its sliding window to its attention")
+        self.stock.config._attn_implementation = IMPLEMENTATION
+        layers: list[tuple[Any, AttentionSpec]] = trace_attention(decode, self._windows)
+        self.stock.config._attn_implementation = _ATTENTION
+        self._key_shapes = {module: (spec.num_kv_heads, spec.head_size) for module, spec in layers}
+        if len(self._key_shapes) < len(layers):
+            raise ConfigError("it runs an attention layer more than once for each token")
+        for module, spec in layers:
+            module.outrider_window = spec.window
 
 
 class Output(nn.Module):
@@ -174,7 +169,7 @@ class Output(nn.Module):
     def __init__(self, linear: nn.Module, config: Any, hidden: Tensor) -> None:
         super().__init__()
         self.linear, self.hidden = linear, hidden
-        self.scale, self.softcap = logit_scale(config), getattr(config, "final_logit_softcapping", None)
+        self.scale, self.softcap = logit_scale(config), logit_softcap(config)
 
     def forward(self, rows: Tensor) -> Tensor:
         logits = self.linear(self.hidden.index_select(0, rows)).float()

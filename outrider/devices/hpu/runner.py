@@ -10,19 +10,20 @@ import torch
 from torch import nn
 
 from outrider.devices.buckets import Buckets, Piece, Shape, ladder, next_rung, padded
-from outrider.devices.compiled import CompiledRunner, find_misfit, refusal
+from outrider.devices.compiled import CompiledRunner, find_misfit
 from outrider.devices.hpu.bridge import Bridge
 from outrider.devices.hpu.head import HpuHeadRunner
 from outrider.devices.hpu.inputs import move_inputs, pass_inputs
 from outrider.devices.hpu.model import Decoder, Mover, Output, Reader
 from outrider.devices.hpu.options import HpuOptions
-from outrider.errors import ConfigError
 from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.collectives import LIBRARIES, ShardGroup
 from outrider.models.head import Head
 from outrider.models.loading import load_model, read_card
 from outrider.models.memory import check_weights_fit
+from outrider.models.reference import DRAFTING, take_reference
+from outrider.models.refusals import refusal, refusing
 from outrider.models.sharding import shard_model
 from outrider.sched.messages import Capabilities
 
@@ -44,7 +45,8 @@ class HpuRunner(CompiledRunner):
         if spec.dtype == "float32":
             model.float()
         dtype, mode = model.dtype, "lazy" if bridge.is_lazy else "eager"
-        numeric_class = f"hpu/{bridge.card_name}/{mode}/{str(dtype).removeprefix('torch.')}"
+        precision = str(dtype).removeprefix("torch.")
+        numeric_class = f"hpu/{bridge.card_name}/{mode}/{precision}"
         if group:
             numeric_class += f"/{group.size} shards"
         self.capabilities = Capabilities(numeric_class, options.block_size, trees=True, is_invariant=False)
@@ -53,16 +55,11 @@ class HpuRunner(CompiledRunner):
         self._buckets = Buckets(options.shapes(spec.max_num_seqs, self.max_rows, max_slots))
         self._row_counts = ladder(1, self.max_rows, 2)
         self._spare_row = max(self.max_rows, *(shape.batch * shape.rows for shape in self._buckets.shapes))
-        expected = {
-            tuple(text): model(torch.tensor([text]), use_cache=False).logits[0].float().numpy()
-            for text in self._trial_texts()
-        }
-        try:
-            decoder = Decoder(model, self.card.max_model_len, spec.taps)
+        with refusing(spec, config):
+            reference = take_reference(model, self._trial_texts(), self.card.max_model_len)
+            decoder = Decoder(model, self.card.max_model_len, reference.windows, spec.taps)
             if group:
                 shard_model(model, group)
-        except (ConfigError, TypeError, AttributeError) as error:
-            raise refusal(spec, config, error) from error
         linear = model.get_output_embeddings()
         bridge.place(nn.ModuleList([decoder, linear]))
         if group:  # the plan decides which heads are left, and only on the card can a shard run
@@ -72,11 +69,11 @@ class HpuRunner(CompiledRunner):
         free = bridge.free_bytes()
         self.num_blocks = self._size_cache(spec, block_bytes, group.size * group.least(free) if group else free)
         caches = decoder.allocate((self.num_blocks + 1) * options.block_size, self._spare_row + 1)
-        self._output = bridge.prepare(Output(linear, config.get_text_config(), decoder.hidden))
+        self._output = bridge.prepare(Output(linear, config, decoder.hidden))
         self._decoder, self._mover = bridge.prepare(decoder, has_collectives=bool(group)), bridge.prepare(Mover(caches))
         self._reader = bridge.prepare(Reader(decoder.features)) if spec.taps else None
         self._warm_up()
-        if fault := self._find_fault(lambda text: expected[tuple(text)]):
+        if fault := self._find_fault(reference.logits, DRAFTING if spec.is_drafter else precision):
             raise refusal(spec, config, fault)
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from outrider.devices.buckets import Buckets, Piece, Shape
-from outrider.devices.compiled import CompiledRunner, find_misfit, refusal
+from outrider.devices.compiled import CompiledRunner, find_misfit
 from outrider.devices.qaic import sdk
 from outrider.devices.qaic.claims import claimed
 from outrider.devices.qaic.options import QaicOptions
@@ -17,6 +17,8 @@ from outrider.models.batch import Span
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.layer_types import sliding_window
 from outrider.models.loading import read_card
+from outrider.models.reference import DRAFTING, find_difference
+from outrider.models.refusals import refusal
 from outrider.sched.messages import Capabilities
 
 _TARGET_TYPES = ("llama", "qwen2", "qwen3")  # those for which QEfficient can return several rows of logits
@@ -53,14 +55,16 @@ class QaicRunner(CompiledRunner):
         )
         with contextlib.ExitStack() as held:
             device_ids = held.enter_context(claimed(sdk.visible_devices(), options))
+            text = self._trial_texts()[0][:prompt_rows]
             try:
-                self._program = sdk.Program(sdk.find_or_build(spec, config, not spec.is_drafter, arguments), device_ids)
+                path, expected = sdk.find_or_build(spec, config, arguments, text, self.card.max_model_len)
+                self._program = sdk.Program(path, device_ids)
             except ConfigError:
                 raise
             except Exception as error:  # the export of a model that QEfficient does not know fails in many ways
                 raise refusal(spec, config, f"{type(error).__name__}: {error}") from error
             held.callback(self._program.close)
-            if fault := self._try_shapes():
+            if fault := self._try_shapes(text, expected, DRAFTING if spec.is_drafter else precision):
                 raise refusal(spec, config, fault)
             self._held = held.pop_all()
 
@@ -91,18 +95,20 @@ class QaicRunner(CompiledRunner):
         logits = self._program.run(shape, tokens, positions, slot_of_line)
         return [logits[line] for line in lines]
 
-    def _try_shapes(self) -> str | None:
-        """Each shape must continue a text as the prompt's shape does, which tries the cache and the padding too."""
-        text = self._trial_texts()[0]
+    def _try_shapes(self, text: list[int], expected: np.ndarray, precision: str) -> str | None:
+        """Each shape must continue a text as the stock model does, which tries the cache and the padding too."""
         whole, *others = reversed(self._buckets.shapes)
 
-        def last_logits(shape: Shape, rows: range) -> np.ndarray:
-            return self._run(shape, [Piece(Span(text, 0, [0], ()), rows, {})])[0][:1]
+        def logits(shape: Shape, first: int, end: int) -> np.ndarray:
+            return self._run(shape, [Piece(Span(text, 0, [0], ()), range(first, end), {})])[0][0]
 
-        text = text[: whole.rows]
-        expected = last_logits(whole, range(len(text)))
+        prefilled = np.stack([logits(whole, 0, row + 1) for row in range(len(text))])
+        if fault := find_difference(prefilled, expected, precision):
+            return fault
         for shape in others:
-            if fault := self._compare(last_logits(shape, range(len(text) - 1, len(text))), expected, "a prompt pass"):
+            logits(whole, 0, len(text))  # then backwards, so that each row reads only what the prompt pass wrote
+            decoded = np.stack([logits(shape, row, row + 1) for row in reversed(range(len(text)))])[::-1]
+            if fault := find_difference(decoded, prefilled, precision, "a prompt pass"):
                 return fault
         return None
 

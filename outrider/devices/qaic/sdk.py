@@ -1,5 +1,6 @@
 """Every call into QEfficient and Qualcomm's runtime: export, compile, the cache of programs, and a loaded program."""
 
+import functools
 import hashlib
 import importlib
 import logging
@@ -16,6 +17,8 @@ from outrider.devices.qaic.claims import locked
 from outrider.errors import ConfigError
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.loading import load_model
+from outrider.models.reference import take_reference
+from outrider.models.refusals import refusing
 
 logger = logging.getLogger(__name__)
 
@@ -40,28 +43,52 @@ def digest_of(*parts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
 
 
-def find_or_build(spec: ModelSpec, config: Any, is_target: bool, arguments: dict[str, Any]) -> str:
-    """The path of the program that `compile(**arguments)` gives. One that is cached needs no weights to be read.
+def find_or_build(
+    spec: ModelSpec, config: Any, arguments: dict[str, Any], text: list[int], context: int
+) -> tuple[str, np.ndarray]:
+    """The path of the program that `compile(**arguments)` gives, and the stock model's logits for the text.
+
+    Once both are cached, no weights need to be read.
 
     QEfficient's own cache knows a model by its config and name, so it would miss that a folder has new weights.
     """
     import QEfficient
     from QEfficient.utils.cache import QEFF_HOME
 
+    is_target = not spec.is_drafter
     identity = digest_of(spec.checkpoint, spec.hf_overrides, is_target, QEfficient.__version__)
     folder = Path(QEFF_HOME) / "outrider" / identity
     record = folder / f"program-{digest_of(arguments)}"
+    expected = folder / f"logits-{digest_of(text, context)}.npy"
+
+    @functools.cache
+    def load() -> Any:
+        return load_model(msgspec.structs.replace(spec, dtype="float32"), config).float()
+
     with locked(folder / "building"):  # replicas that start together compile once
+        if not expected.is_file():
+            np.save(partial := folder / "logits.npy", _stock_logits(spec, load(), text, context))
+            partial.replace(expected)
         if not (record.is_file() and (Path(record.read_text()) / "programqpc.bin").is_file()):
             logger.warning("compiling %s for the AI100, which is done once and can take long", spec.checkpoint.source)
-            stock = load_model(msgspec.structs.replace(spec, dtype="float32"), config).float()
+            stock = load()
             stock.config.dtype = torch.float32  # the export is traced in float32, and the compiler narrows it
             model = QEfficient.QEFFAutoModelForCausalLM(
                 stock, continuous_batching=True, qaic_config={"speculative_model_type": "target"} if is_target else None
             )
             onnx_path = model.export(export_dir=str(folder / "export"))
             record.write_text(str(model.compile(onnx_path=str(onnx_path), compile_dir=str(folder), **arguments)))
-        return record.read_text()
+        return record.read_text(), np.load(expected)
+
+
+def _stock_logits(spec: ModelSpec, stock: Any, text: list[int], context: int) -> np.ndarray:
+    if spec.is_drafter:  # it may be of any family that QEfficient exports
+        return stock(torch.tensor([text]), use_cache=False).logits[0].numpy()
+    with refusing(spec, stock.config):
+        reference = take_reference(stock, [text], context)
+        if any(reference.windows):
+            raise ConfigError("a cache with a sliding window wraps around and cannot be rolled back")
+    return reference.logits
 
 
 class Program:

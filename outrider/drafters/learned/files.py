@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -37,20 +38,25 @@ class Files:
         raise ConfigError(f"{self.checkpoint.source} has none of {', '.join(_WEIGHT_FILES)}")
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: tensor for file in set(self.file_of_tensor.values()) for name, tensor in self._load(file).items()}
+        """Copies, since a tensor that maps its file would follow a change to it."""
+        files = set(self.file_of_tensor.values())
+        return {name: tensor.clone() for file in files for name, tensor in self._load(file).items()}
 
     def tensor(self, name: str) -> Tensor:
-        """Fetches only the file that has it."""
-        return self._load(self.file_of_tensor[name])[name]
+        """A copy. Fetches only the file that has it."""
+        return self._load(self.file_of_tensor[name])[name].clone()
 
     def _path(self, name: str) -> Path:
         if not (path := find_file(self.checkpoint, name)):
             raise ConfigError(f"{self.checkpoint.source} lacks {name}")
+        if not os.access(path, os.R_OK):
+            raise ConfigError(f"{name} of {self.checkpoint.source} is unreadable: permission denied")
         return Path(path)
 
     def _json(self, name: str) -> dict[str, Any]:
+        path = self._path(name)
         try:
-            return dict(json.loads(self._path(name).read_bytes()))
+            return dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError) as error:
             raise ConfigError(f"{name} of {self.checkpoint.source} is not a JSON object: {error}") from None
 

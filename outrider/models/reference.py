@@ -124,6 +124,8 @@ def _check_options(options: dict[str, Any]) -> None:
 
 def _window_of(mask: Any, context: int) -> int | None:
     """None if a token sees all earlier ones, to the end of the context."""
+    if isinstance(mask, Tensor) and mask._base is not None and mask.is_set_to(mask._base):
+        mask = mask._base  # a slice of all of it, as in Gemma 4's layers that share keys
     if rule := getattr(mask, "outrider_rule", None):
         first = torch.tensor(0)
         queries, keys = torch.tensor([[0], [context // 2], [max(0, context - 2)], [context - 1]]), torch.arange(context)

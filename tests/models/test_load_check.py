@@ -38,14 +38,20 @@ def runner_of(folder, **options):
     return load_runner(ModelSpec(Checkpoint(folder), num_threads=1, **options))
 
 
-def assert_equals_stock(folder, **options):
+def assert_equals_stock(folder, tolerance=1e-4, **options):
     logits = runner_of(folder, **options).forward([Span(TOKENS, 0, range(8), range(len(TOKENS)))])
-    np.testing.assert_allclose(logits, stock_logits(load_stock(folder), TOKENS), atol=1e-4)
+    np.testing.assert_allclose(logits, stock_logits(load_stock(folder), TOKENS), atol=tolerance)
 
 
 @pytest.mark.parametrize("family", EASILY_MISTAKEN)
 def test_windows_scales_and_caps_are_those_of_stock(tiny_model, family):
     assert_equals_stock(tiny_model(family, **EASILY_MISTAKEN[family]))
+
+
+def test_layers_that_share_keys_and_values_keep_their_windows(tiny_model):
+    shared = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ALTERNATING["layer_types"] * 2}
+    sizes = {"global_head_dim": 16, "vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 8}
+    assert_equals_stock(tiny_model("gemma4_text", **SMALL | ALTERNATING | shared | sizes), tolerance=1e-3)
 
 
 def test_a_window_is_found_however_long(tiny_model, monkeypatch):

@@ -113,6 +113,22 @@ def test_traps_are_closed(compiler, schema, text):
     assert not matches(compiler.compile(spec_of(json=schema)).result(), text)
 
 
+def test_many_open_objects_stay_small_and_still_repeat_no_key(compiler):
+    def schema(is_open):
+        def part(index):
+            names = [f"{letter} long name of a property {index}" for letter in "abcde"]
+            return {"properties": dict.fromkeys(names, INTEGER), "additionalProperties": is_open}
+
+        return {"properties": {str(index): part(index) for index in range(120)}}
+
+    closed, opened = (compiler.compile(spec_of(json=schema(is_open))).result() for is_open in (False, True))
+    assert opened.num_bytes < 4 * closed.num_bytes
+    for index in (0, 119):
+        start = f'{{"{index}": {{"a long name of a property {index}": 1, '
+        assert matches(opened, start + '"other": 2}}')
+        assert not matches(opened, start + f'"a long name of a property {index}": 2}}}}')
+
+
 def test_a_string_holds_no_bytes_of_a_surrogate(compiler):
     state = compiler.compile(spec_of(json=STRING)).result().start()
     assert state.is_legal(tuple('"\ud7ff'.encode()))

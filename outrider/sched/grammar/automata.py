@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from re import _parser  # type: ignore[attr-defined]  # the parser behind jsonschema's own matching
-from typing import Any, TypeVar
+from typing import Any
 
 MAX_STATES = 4096
 MAX_COUNTED_REPEAT = 256  # each state costs a pass over the vocabulary, so a higher bound is not counted
 
 Ranges = tuple[tuple[int, int], ...]  # sorted, disjoint and inclusive
-State = TypeVar("State", bound=Hashable)
 
 ANY_CHARACTER: Ranges = ((0, sys.maxunicode),)
 _NOT_ASCII: Ranges = ((0x80, sys.maxunicode),)
@@ -210,7 +209,7 @@ def _characters(operation: str, argument: Any, negated: bool = False) -> Ranges:
     return invert(spans) if negated else merge(spans)
 
 
-def _partition(steps: list[tuple[Ranges, State]]) -> Iterator[tuple[Ranges, frozenset[State]]]:
+def _partition[State: Hashable](steps: list[tuple[Ranges, State]]) -> Iterator[tuple[Ranges, frozenset[State]]]:
     """Groups characters by the set of targets that they lead to."""
     cuts = sorted({cut for ranges, _ in steps for low, high in ranges for cut in (low, high + 1)})
     groups = defaultdict(list)
@@ -235,7 +234,7 @@ def _product(left: Automaton, right: Automaton, wanted: bool) -> Automaton:
     return _explore((0, 0), moves, lambda pair: pair[0] in left.accepting and (pair[1] in right.accepting) == wanted)
 
 
-def _explore(
+def _explore[State: Hashable](
     start: State, moves: Callable[[State], Iterable[tuple[Ranges, State]]], accepts: Callable[[State], bool]
 ) -> Automaton:
     states, numbers = [start], {start: 0}

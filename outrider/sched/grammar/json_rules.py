@@ -15,6 +15,7 @@ from outrider.sched.grammar.schema import Document, Schema
 
 MAX_WHITESPACE = 16
 _MAX_NAME_STATES = 256  # spent on keeping an extra key from repeating a named one
+_MAX_NAME_STATES_IN_ALL = 2048  # each costs a pass over the vocabulary, so later objects compare only first letters
 _MAX_COUNTED_ITEMS = 128
 _MAX_UNIQUE_VALUES = 8  # unique items need a rule for each subset
 _PUNCTUATION = r"[,:}\]]"
@@ -44,6 +45,7 @@ class _JsonRules:
         self._brancher = Brancher(document)
         self._strings = StringRules(rules)
         self._needs: dict[str, list[tuple[str, Sequence[Schema]]]] = {}  # the required properties of each value
+        self._num_name_states = 0
         self.root = self._value([document.root], lead=None)
 
     def refusal(self, endless: set[str]) -> Exception:
@@ -224,7 +226,10 @@ class _JsonRules:
                     if pattern not in matched:
                         keys -= automata.searching(pattern)
                 if branch.names:
-                    keys -= automata.one_of(branch.names, _MAX_NAME_STATES)
+                    is_spent = self._num_name_states > _MAX_NAME_STATES_IN_ALL
+                    named = automata.one_of(branch.names, 1 if is_spent else _MAX_NAME_STATES)
+                    self._num_name_states += len(named.edges)
+                    keys -= named
                 yield [*self._strings.string(keys, key), *self._mark(":"), self._value(schemas)]
 
 

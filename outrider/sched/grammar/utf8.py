@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-Pending = tuple[int, int, int]  # the bytes that a character still lacks, and the range of the next one
+type Pending = tuple[int, int, int]  # the bytes that a character still lacks, and the range of the next one
 
 COMPLETE: Pending = (0, 0x80, 0xBF)
 _AFTER_LEAD: dict[int, Pending] = {  # RFC 3629, section 4

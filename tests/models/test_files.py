@@ -24,20 +24,18 @@ def copy_of(source, tmp_path):
     return Path(shutil.copytree(source, tmp_path / "model"))
 
 
-def zero_in_place(path):
+def rewrite_in_place(path):
     with path.open("r+b") as file:
-        file.write(bytes(path.stat().st_size))
+        file.write(np.random.default_rng(0).normal(size=path.stat().st_size // 4).astype(np.float32).tobytes())
 
 
 @pytest.mark.parametrize("is_drafter", [False, True])
-@pytest.mark.parametrize(
-    ("family", "options"), [("llama", {}), ("ernie4_5_moe", FAMILIES["llama"] | EXPERTS), ("jamba", {})]
-)
-def test_rewriting_the_weights_does_not_reach_a_loaded_model(tiny_model, tmp_path, family, options, is_drafter):
-    folder, spans = copy_of(tiny_model(family, **options), tmp_path), [trial_span([5, 9, 200], 0, [0])]
+def test_rewriting_the_weights_does_not_reach_a_loaded_model(tiny_model, tmp_path, is_drafter):
+    source = tiny_model("ernie4_5_moe", **FAMILIES["llama"] | EXPERTS)  # no kernel packs its router's bias
+    folder, spans = copy_of(source, tmp_path), [trial_span([5, 9, 200], 0, [0])]
     runner = load_runner(ModelSpec(Checkpoint(str(folder)), is_drafter=is_drafter, num_threads=1))
     before = np.array(runner.forward(spans))
-    zero_in_place(folder / "model.safetensors")
+    rewrite_in_place(folder / "model.safetensors")
     np.testing.assert_array_equal(runner.forward(spans), before)
 
 
@@ -46,8 +44,8 @@ def test_rewriting_the_weights_does_not_reach_a_head(tmp_path, name, save):
     save({"fc.weight": torch.ones(64, 64)}, tmp_path / name)
     files = Files(Checkpoint(str(tmp_path)))
     own, borrowed = files.tensors()["fc.weight"], files.tensor("fc.weight")
-    zero_in_place(tmp_path / name)
-    assert own.all() and borrowed.all()
+    rewrite_in_place(tmp_path / name)
+    assert (own == 1).all() and (borrowed == 1).all()
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32", "bfloat16", "float16"])

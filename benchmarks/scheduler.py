@@ -34,7 +34,7 @@ class Simulation:
         scorers = [f"scorer/{index}" for index in range(num_scorers)]
         spec = SchedulerSpec(scorers, max_num_batched_tokens=2048, num_speculative_tokens=draft_size, adaptive=False)
         self.scheduler = Scheduler(spec, lambda to, message: self.post(m.SCHEDULER, to, message))
-        ready = m.ScorerReady(card(), m.Capabilities("simulated", 32, True), 20_000, {1: 0.01})
+        ready = m.ScorerReady(card(), "weights", m.Capabilities("simulated", 32, True), 20_000, {1: 0.01})
         for scorer in scorers:
             self.post(scorer, m.SCHEDULER, ready)
         self.post("proposer/0", m.SCHEDULER, m.ProposerReady(["simulated"]))

@@ -55,6 +55,7 @@ class Host:
         self._inbox: queue.SimpleQueue[bytes | Callable[[], None] | None] = queue.SimpleQueue()
         self._scheduler_incarnation = -1
         self.loaded = threading.Event()
+        self.num_turns = 0  # rises even while idle, so it stands still only if the thread is stuck
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="outrider-host", daemon=True)
 
@@ -86,6 +87,16 @@ class Host:
             self._thread.join()
 
     def _run(self) -> None:
+        try:
+            self._serve()
+        except BaseException as error:
+            for address in self._specs:
+                self._lose(address, error)
+        while self._roles:
+            self._close(self._roles.popitem()[1])
+        gc.collect()  # a model's modules refer to each other, and hold gigabytes
+
+    def _serve(self) -> None:
         # The scorer goes first: a model that cannot load is then the error that the user sees.
         for address in sorted(self._specs, key=lambda address: not address.startswith("scorer")):
             if self._is_stopping or not self._guarded(address, self._start, address):
@@ -94,6 +105,7 @@ class Host:
         threadpoolctl.threadpool_limits(1, "openmp")
         self.loaded.set()
         while not self._is_stopping:
+            self.num_turns += 1
             try:
                 data = self._inbox.get(timeout=_TICK_SECONDS)
             except queue.Empty:
@@ -104,14 +116,11 @@ class Host:
                 data()
             elif data:
                 self._dispatch(data)
-        while self._roles:
-            self._roles.popitem()[1].close()
-        gc.collect()  # a model's modules refer to each other, and hold gigabytes
 
     def _dispatch(self, data: bytes) -> None:
         try:
             envelope = m.decode_envelope(data)
-        except msgspec.DecodeError as error:  # as from a client of another version, which must not stop the rest
+        except msgspec.DecodeError as error:  # one sender's fault must not stop the rest
             logger.error("a message was dropped: %s", error)
             return
         is_stale = envelope.sender == m.SCHEDULER and envelope.incarnation < self._scheduler_incarnation
@@ -132,13 +141,23 @@ class Host:
         try:
             action(argument)
         except Exception as error:
-            if not isinstance(error, OutriderError):
-                logger.exception("the %s failed", address)
-            if role := self._roles.pop(address, None):
-                role.close()
-            self._send(address, m.FRONT, m.Lost(address, self._incarnation, Failure.of(error)))
+            self._lose(address, error)
             return False
         return True
+
+    def _lose(self, address: str, error: BaseException) -> None:
+        if not isinstance(error, OutriderError):
+            logger.error("the %s failed", address, exc_info=error)
+        if role := self._roles.pop(address, None):
+            self._close(role)
+        self._send(address, m.FRONT, m.Lost(address, self._incarnation, Failure.of(error)))
+
+    @staticmethod
+    def _close(role: Role) -> None:
+        try:
+            role.close()
+        except Exception:
+            logger.exception("a role could not be closed")
 
     def _send(self, sender: str, to: str, message: m.Message) -> None:
         data = m.encode(m.Envelope(sender, self._incarnation, to, message))

@@ -6,6 +6,7 @@ So actors on one node use a Unix socket, which only their user can reach. Betwee
 
 import contextlib
 import itertools
+import os
 import shutil
 import tempfile
 import threading
@@ -13,12 +14,12 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
 import zmq
-from ray._private import worker
+
+from outrider.actors import ray_private
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,15 @@ class Links:
         self._zmq = zmq.Context()
         self._zmq.sndhwm = self._zmq.rcvhwm = 0  # no limit, so that a frozen receiver never blocks a sender
         # Beside Ray's own sockets, whose paths are known to be short enough, and which go when the node does.
-        self._folder = tempfile.mkdtemp(prefix="", dir=Path(worker.global_worker.node.raylet_socket_name).parent)
+        self._folder = tempfile.mkdtemp(prefix="", dir=ray_private.sockets_folder())
         self.endpoint = Endpoint(actor, ray.get_runtime_context().get_node_id(), f"ipc://{self._folder}/s")
         inbox = self._zmq.socket(zmq.PULL)
         inbox.bind(self.endpoint.socket)
         threading.Thread(target=self._listen, args=[inbox], name="outrider-links", daemon=True).start()
+
+    def reaches_socket(self, to: Endpoint) -> bool:
+        """ZeroMQ would retry for ever, and in silence, a socket that belongs to another user."""
+        return to.node == self.endpoint.node and os.access(to.socket.removeprefix("ipc://"), os.W_OK)
 
     def send(self, to: Endpoint, data: bytes) -> None:
         with self._sending:

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from outrider.actors.loading import load_head_runner, load_runner
 from outrider.drafters.base import DraftStream
@@ -12,14 +12,13 @@ from outrider.drafters.features import FeatureInbox
 from outrider.drafters.growth import Grower
 from outrider.drafters.methods import DrafterSpec, create_drafters
 from outrider.sched import messages as m
-from outrider.sched.grammar.loader import Grammar, GrammarLoader
+from outrider.sched.grammar.loader import GrammarLoader
 from outrider.sched.model_card import ModelCard
 from outrider.sched.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 1.0  # seconds to wait for features, which are lost if their scorer dies
-_GRAMMAR_PATIENCE = 0.01  # holds up every stream; but most load in a few milliseconds, which saves a whole step
 
 
 class Proposer:
@@ -48,11 +47,17 @@ class Proposer:
                 self._calls.clear()
                 while self._streams:
                     self._grower.forget(self._streams.popitem()[1])
+            case m.Preload(updates):
+                for update in updates:
+                    self._update(update)
             case m.Features() as features:
                 self._features.receive(features)
             case m.DraftCall() as call if call.step > self._last_step:
                 self._last_step = call.step
-                wait([grammar for item in call.items if (grammar := self._update(item.update))], _GRAMMAR_PATIENCE)
+                for item in call.items:
+                    self._update(item.update)
+                if call.prices.is_free:  # a fixed draft length holds for every step, whatever it costs
+                    wait([grammar for item in call.items if (grammar := self._streams[item.update.key].grammar)])
                 self._calls.append((call, time.monotonic() + _PATIENCE))
             case m.Tick():  # one pass for each, so that a call never waits for more than one
                 self._is_ahead = self._draft_ahead()
@@ -127,11 +132,8 @@ class Proposer:
         first_lacking = rows.end if rows.start == first else first
         return first, None if first_lacking == fed.end else first_lacking
 
-    def _update(self, update: m.Update) -> Future[Grammar] | None:
-        """Returns the grammar that it began to load, if any."""
-        grammar = None
+    def _update(self, update: m.Update) -> None:
         if join := update.join:
             grammar = self._background.submit(self._grammars.load, join.grammar) if join.grammar else None
             self._streams[update.key] = DraftStream(update.key, join, grammar)
         self._streams[update.key].apply(update)
-        return grammar

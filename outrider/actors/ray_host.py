@@ -7,6 +7,7 @@ import ray
 
 from outrider.actors.host import Host, RoleSpec
 from outrider.actors.links import Endpoint, Links
+from outrider.sched.messages import PROTOCOL
 
 
 @ray.remote(num_cpus=0, max_task_retries=5, max_concurrency=8, enable_task_events=False)
@@ -16,8 +17,9 @@ class HostActor:
         self._links = Links(lambda data: self._host.deliver(data), ray.get_runtime_context().current_actor)
         self._host = Host(roles, incarnation, self._links.endpoint.node, self._forward)
 
-    def endpoint(self) -> Endpoint:
-        return self._links.endpoint
+    def endpoint(self, protocol: str) -> Endpoint | None:
+        """None if this node has another version of Outrider."""
+        return self._links.endpoint if protocol == PROTOCOL else None
 
     def start(self, peers: dict[str, Endpoint], scheduler_incarnation: int) -> None:
         self._rewire(peers, scheduler_incarnation)
@@ -32,15 +34,17 @@ class HostActor:
         self._links.receive(link, number, batch)
 
     @ray.method(max_task_retries=0)
-    def wait(self, seconds: float) -> bool:
-        """A pending call fails as soon as its actor dies, at less cost than frequent pings.
+    def heartbeat(self, seconds: float) -> int | None:
+        """Answers after `seconds` with the host's count of turns, or with None while the roles load.
 
-        It has a thread of its own, so it answers during a long pass too. Returns whether the roles are loaded.
+        A pending call fails as soon as its actor dies, at less cost than frequent pings. It has a thread of its own,
+        so it answers during a long pass too.
         """
-        if not self._host.loaded.is_set():
-            return self._host.loaded.wait(seconds)
-        time.sleep(seconds)
-        return True
+        if self._host.loaded.is_set():
+            time.sleep(seconds)
+        elif not self._host.loaded.wait(seconds):
+            return None
+        return self._host.num_turns
 
     def _rewire(self, peers: dict[str, Endpoint], scheduler_incarnation: int) -> None:
         old, self._peers = self._peers, peers

@@ -11,7 +11,7 @@ import torch
 from outrider.actors.loading import load_runner
 from outrider.actors.specs import ScorerSpec
 from outrider.drafters.learned.loading import find_taps
-from outrider.errors import Failure, ServiceError, ShardLostError
+from outrider.errors import ConfigError, Failure, ServiceError, ShardLostError
 from outrider.models.batch import Span
 from outrider.models.noise import leaders
 from outrider.models.reduction import Answers, Question, answer
@@ -21,20 +21,37 @@ from outrider.sched import messages as m
 
 logger = logging.getLogger(__name__)
 
+_PROBE_KEY = -1
+
 
 class Scorer:
     def __init__(self, spec: ScorerSpec, send: m.Send) -> None:
         self._send = send
         self._logprobs_mode = spec.logprobs_mode
         taps = find_taps(spec.drafter) if spec.drafter else ()
+        checkpoint = spec.model.checkpoint
+        versions = checkpoint.file_versions()
+        checkpoint.check_unchanged()
         self._runner = runner = load_runner(msgspec.structs.replace(spec.model, taps=taps))
+        weights_id = checkpoint.weights_id()  # after loading, while the files are in the page cache
+        if checkpoint.file_versions() != versions:
+            runner.close()
+            raise ConfigError(f"the weights in {checkpoint.source} changed while they were loading")
         self._streams: dict[int, Stream] = {}
         self._blocks: dict[int, list[int]] = {}
         self._last_step = 0
         leaders(np.zeros(1, np.float32), 1)  # compiles now, and not during the first request
         pass_seconds = runner.measure_passes() if spec.measures_passes else {1: 1.0}
-        sharing = (runner.max_idle_blocks, runner.num_states, runner.max_idle_states)
-        self._ready = m.ScorerReady(runner.card, runner.capabilities, runner.num_blocks, pass_seconds, *sharing)
+        self._ready = m.ScorerReady(
+            card=runner.card,
+            weights_id=weights_id,
+            capabilities=runner.capabilities,
+            num_blocks=runner.num_blocks,
+            pass_seconds=pass_seconds,
+            max_idle_blocks=runner.max_idle_blocks,
+            num_states=runner.num_states,
+            max_idle_states=runner.max_idle_states,
+        )
         send(m.SCHEDULER, self._ready)
 
     def handle(self, envelope: m.Envelope) -> None:
@@ -43,6 +60,10 @@ class Scorer:
                 self._last_step = call.step
                 spans = [self._span(item) for item in call.items]
                 scores = self._score(call, spans)
+                for item, scored in zip(call.items, scores.items, strict=True):
+                    if scored.failure:
+                        self._check_health(item)
+                        break
                 self._send(m.SAMPLER, scores)
                 if call.proposer:
                     self._send(call.proposer, self._features(call, spans, scores))
@@ -60,8 +81,8 @@ class Scorer:
 
     def _score(self, call: m.ScoreCall, spans: list[Span]) -> m.Scores:
         started = time.perf_counter()
+        self._runner.move(call.moves)  # these concern other requests too, so a failure here is fatal
         try:
-            self._runner.move(call.moves)
             logits = self._runner.forward(spans)
             answers = answer(logits, self._questions(call.items, spans))  # a device makes its pass meanwhile
         except ShardLostError:
@@ -76,6 +97,24 @@ class Scorer:
             items.append(self._score_item(item, answers, range(first, first + len(span.wanted))))
             first += len(span.wanted)
         return m.Scores(call.step, items, m.Timing(passed - started, time.perf_counter() - passed))
+
+    def _check_health(self, failed: m.ScoreItem) -> None:
+        """Raises if a harmless token fails too, so that the scorer is replaced and its requests go elsewhere.
+
+        The token takes the place in the cache that the failed request was writing to and now gives up.
+        """
+        block = self._blocks[failed.update.key][failed.first_position // self._ready.capabilities.block_size]
+        probe = m.ScoreItem(
+            m.Update(_PROBE_KEY, [0], m.Join(m.Sampling(), num_prompt_tokens=1)),
+            first_position=0,
+            end_position=1,
+            num_kept_blocks=0,
+            new_blocks=[block],
+            state=failed.state and m.StateUse(source=None, position=0, slot=failed.state.slot, settled=1),
+        )
+        [scored] = self._score(m.ScoreCall(0, [], [probe]), [self._span(probe)]).items
+        if scored.failure:
+            raise ServiceError(f"every forward pass fails: {scored.failure.message}")
 
     def _features(self, call: m.ScoreCall, spans: list[Span], scores: m.Scores) -> m.Features:
         """The scored rows of a draft are those of the one path that can be accepted, so none waits for a verdict."""

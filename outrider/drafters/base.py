@@ -26,16 +26,16 @@ class DraftStream(Stream):
         super().__init__(key, join)
         self.matcher: GrammarState | None = None
         self.features = FeatureRows()
-        self._grammar = grammar
+        self.grammar = grammar
         self._num_matched = join.num_prompt_tokens
 
     def catch_up(self) -> bool:
         """Brings the matcher up to date. False while its grammar is not loaded."""
-        if self._grammar is None:
+        if self.grammar is None:
             return True
-        if not self._grammar.done() or self._grammar.exception():
+        if not self.grammar.done() or self.grammar.exception():
             return False
-        self.matcher = self.matcher or self._grammar.result().start()
+        self.matcher = self.matcher or self.grammar.result().start()
         for token in self.tokens[self._num_matched :]:
             self.matcher.advance(token)
         self._num_matched = len(self.tokens)

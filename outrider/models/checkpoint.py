@@ -1,10 +1,13 @@
 """Which model to load. Light enough for a client: it imports neither torch nor transformers."""
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import xxhash
 
 from outrider.errors import ConfigError
 
@@ -16,7 +19,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     source: str
     commit: str | None = None
-    digest: str | None = None  # of a folder, whose files may be replaced under the same path
+    digest: str | None = None  # of samples of a folder, whose files may be replaced under the same path
 
     @classmethod
     def resolve(cls, name: str, revision: str | None = None) -> "Checkpoint":
@@ -24,7 +27,9 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
         folder = Path(name).expanduser()
         if folder.is_dir():
-            if not (folder / "config.json").is_file():
+            with _reading(folder):
+                has_config = any(path.name == "config.json" for path in folder.iterdir())
+            if not has_config:
                 raise ConfigError(f"the model folder {name!r} has no config.json")
             return cls(str(folder.resolve()), digest=_sample_digest(folder))
         try:
@@ -34,16 +39,49 @@ class Checkpoint(msgspec.Struct, frozen=True):
             raise ConfigError(f"the model {name!r} is neither a folder nor readable on the hub: {reason}") from None
         return cls(name, commit=Path(config_file).parent.name)
 
+    def check_unchanged(self) -> None:
+        """A quick check, which sees most changes to a folder."""
+        if self.digest and _sample_digest(Path(self.source)) != self.digest:
+            raise ConfigError(f"the weights in {self.source} are not those that the service started with")
+
+    def weights_id(self) -> str:
+        """Tells any two sets of weights apart. It reads all of a folder."""
+        if self.commit:
+            return self.commit
+        digest = xxhash.xxh3_128()
+        with _reading(Path(self.source)) as paths:
+            for path in paths:
+                with path.open("rb") as file:
+                    hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value]
+        return digest.hexdigest()
+
+    def file_versions(self) -> list[tuple[int, int]]:
+        """Changes whenever a folder's file is written or replaced."""
+        if self.commit:
+            return []
+        with _reading(Path(self.source)) as paths:
+            return [(status.st_ino, status.st_mtime_ns) for status in map(Path.stat, paths)]
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[list[Path]]:
+    """Gives the config's path, and then those of the weights."""
+    try:
+        yield [folder / "config.json", *sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])]
+    except OSError as error:
+        raise ConfigError(f"cannot read {error.filename or folder}: {error.strerror}") from None
+
 
 def _sample_digest(folder: Path) -> str:
-    """Reads a few hundred stretches of each weight file, since hashing gigabytes would slow every start."""
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
+    """Reads a few hundred stretches of each weight file, since the launcher may be far from the disk."""
+    with _reading(folder) as (config, *weights):
+        digest = hashlib.sha256(config.read_bytes())
+        for path in weights:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
+                    file.seek(offset)
+                    digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
 
 

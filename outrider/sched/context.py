@@ -1,13 +1,13 @@
 """What a scheduler is built from, and what it shares with its lanes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import msgspec
 
 from outrider.sched.copies import Copies
 from outrider.sched.feed import Feed
-from outrider.sched.messages import Forget, Send, Serving, Update
+from outrider.sched.messages import Forget, Preload, Send, Serving, Update
 from outrider.sched.planning import Queue
 from outrider.sched.request import Request
 from outrider.sched.stats import Stats
@@ -37,6 +37,10 @@ class ProposerLink:
     feed: Feed
     copies: Copies = field(default_factory=lambda: Copies(with_grammar=True))
     is_late: bool = False  # it is asked for nothing more until it answers
+
+    def preload(self, requests: Iterable[Request]) -> Preload | None:
+        updates = [self.copies.update(each) for each in requests if each.grammar and each not in self.copies]
+        return Preload(updates) if updates else None
 
     def forget(self, requests: list[Request]) -> Forget | None:
         only_fed = [request for request in requests if self.feed.forget(request) and request not in self.copies]

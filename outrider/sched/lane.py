@@ -88,6 +88,7 @@ class Lane:
         return [request for step in steps for request in step.unfinished()]
 
     def replay(self, requests: list[Request]) -> None:
+        self._context.stats.totals["replays"] += len(requests)
         for request in requests:
             self.planner.release(request)
             self._context.waiting.push(request)
@@ -187,6 +188,8 @@ class Lane:
         by_key = {grant.request.key: grant for grant in grants}
         self._scoring[step] = _Scoring(by_key, self._context.clock(), proposer, features, draft_seconds)
         self._context.send(self.address, call)
+        if proposer and (preload := proposer.preload(grant.request for grant in grants)):
+            self._context.send(proposer.address, preload)
         return True
 
     def _item(self, grant: Grant, features: tuple[int, int] | None) -> ScoreItem:

@@ -1,6 +1,7 @@
 """Everything that roles and clients say to each other. On the wire it is msgpack."""
 
-from typing import Any, Literal, Protocol
+import hashlib
+from typing import Any, Literal, Protocol, get_args
 
 import msgspec
 
@@ -108,7 +109,9 @@ class Interrupted(_Message):
     failure: Failure
 
 
-SCHEDULER_LOST = Failure("service", "the scheduler was lost")  # after this one, sending again is worth it
+SCHEDULER_LOST = Failure("service", "the scheduler was lost")
+LEASE_EXPIRED = Failure("service", "the client was silent for too long, and its requests were dropped")
+RETRYABLE = (SCHEDULER_LOST, LEASE_EXPIRED)  # after these, a client submits its requests again
 
 Event = Progress | StatusReply | Interrupted
 
@@ -144,6 +147,7 @@ class Started(_Message):
 
 class ScorerReady(_Message):
     card: ModelCard
+    weights_id: str
     capabilities: Capabilities
     num_blocks: int
     pass_seconds: dict[int, float]  # by number of rows
@@ -167,6 +171,7 @@ class ProposerReady(_Message):
 
 class Serving(_Message):
     card: ModelCard
+    weights_id: str
     numeric_class: str
 
 
@@ -214,6 +219,12 @@ class Update(_Part):
     key: int
     new_tokens: list[int]
     join: Join | None = None
+
+
+class Preload(_Message):
+    """Tells a proposer of constrained requests as they start, so that it loads their grammars during prefill."""
+
+    updates: list[Update]
 
 
 class Forget(_Message):
@@ -372,6 +383,7 @@ Message = (
     | Crowded
     | Drained
     | Tick
+    | Preload
     | Forget
     | DraftCall
     | Drafts
@@ -397,3 +409,13 @@ class Send(Protocol):
 
 encode = msgspec.msgpack.encode
 decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
+
+
+def _layout(annotation: Any) -> list[Any]:
+    if isinstance(annotation, type) and issubclass(annotation, msgspec.Struct):
+        return [annotation.__name__, [(each.name, _layout(each.type)) for each in msgspec.structs.fields(annotation)]]
+    return [_layout(argument) for argument in get_args(annotation)]
+
+
+# Fields go by position, so processes understand each other only if all their messages have the same layout.
+PROTOCOL = hashlib.sha256(repr(_layout(Envelope)).encode()).hexdigest()[:16]

@@ -30,9 +30,21 @@ class Queue:
     def __init__(self) -> None:
         self._heap: list[Request] = []  # it may also hold discarded requests, though never at its top
         self._members: set[Request] = set()
+        self._deferred: dict[Request, tuple[Request, int]] = {}
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self._members) + len(self._deferred)
+
+    def defer(self, request: Request, leader: Request, num_tokens: int) -> None:
+        """Takes the request out of line until `leader` has computed this many tokens, or has stopped prefilling."""
+        self.discard(request)
+        self._deferred[request] = leader, num_tokens
+
+    def resume_deferred(self) -> None:
+        for request, (leader, num_tokens) in list(self._deferred.items()):
+            if leader.num_computed >= num_tokens or leader.num_uncomputed <= 1 or not leader.blocks:
+                del self._deferred[request]
+                self.push(request)
 
     def push(self, request: Request) -> None:
         self._members.add(request)
@@ -49,6 +61,7 @@ class Queue:
     def discard(self, request: Request) -> None:
         """The heap is rebuilt only once half of it has gone, so many cancels take linear time."""
         self._members.discard(request)
+        self._deferred.pop(request, None)
         if len(self._heap) > 2 * len(self._members):
             self._heap = list(self._members)
             heapq.heapify(self._heap)
@@ -83,13 +96,17 @@ class Planner:
     def num_cached(self, request: Request) -> int:
         return self.prefixes.num_cached(request.lease, request.max_cached_tokens)
 
-    def is_reading_prefix_of(self, request: Request) -> bool:
-        """If so, the request does better to wait than to compute the same rows, as samples of one prompt would."""
-        return any(
-            self.prefixes.will_gain(request.lease, request.max_cached_tokens, other.lease)
-            for other in self.running
-            if other.num_uncomputed > 1
-        )
+    def prefilling_prefix_of(self, request: Request) -> Request | None:
+        """A running request that is about to compute tokens which this one needs, as a sample of its prompt would."""
+        for other in self.running:
+            if other.num_uncomputed > 1 and self.prefixes.will_gain(
+                request.lease, request.max_cached_tokens, other.lease
+            ):
+                return other
+        return None
+
+    def num_shared(self, request: Request, other: Request) -> int:
+        return self.prefixes.num_shared(request.lease, request.max_cached_tokens, other.lease)
 
     def admit(self) -> bool:
         """Starts the first waiting request, if the cache holds all its tokens and still lets each other one grow."""
@@ -99,7 +116,7 @@ class Planner:
         if sum(other.num_uncomputed - 1 for other in self.running) >= self.max_rows:  # enough prompt to read
             return False
         room = self.prefixes.room(request.lease, request.max_cached_tokens)
-        if room < len(request.tokens) + len(self.running) * self._headroom or self.is_reading_prefix_of(request):
+        if room < len(request.tokens) + len(self.running) * self._headroom:
             return False
         request.num_computed = self.prefixes.start(request.lease, request.max_cached_tokens)
         if request.num_cached_tokens is None:
@@ -152,12 +169,19 @@ class Planner:
         """Preempts less urgent requests if need be. Without any, the request waits for blocks to come free."""
         while self.pool.room(request.blocks) < len(request.tokens):
             victim = self.idle()[-1]
-            if victim is request:
+            if victim is request or self._drafts_hold_blocks():
                 return False
             self.release(victim)
             self._waiting.push(victim)
         self.pool.resize(request.blocks, len(request.tokens))
         return True
+
+    def _drafts_hold_blocks(self) -> bool:
+        """Those of another step in flight, which come free with its verdicts."""
+        size = self.pool.block_size
+        return any(
+            request.in_flight and (len(request.blocks) - 1) * size >= len(request.tokens) for request in self.running
+        )
 
     def _add_drafts(self, grants: list[Grant], drafts: dict[int, Draft], num_spare_rows: int) -> None:
         """One guess at a time in turn: whether a guess is verified must not depend on the guesses after it."""

@@ -1,5 +1,6 @@
 """Finds and publishes the blocks that requests with one prefix can share."""
 
+import bisect
 import hashlib
 from array import array
 from dataclasses import dataclass, field
@@ -53,6 +54,12 @@ class PrefixCache:
             and other.num_published <= index < min(limit, len(other.tokens)) // self._block_size
             and self._digest(lease, index) == self._digest(other, index)
         )
+
+    def num_shared(self, lease: Lease, limit: int, other: Lease) -> int:
+        """The tokens in the whole blocks that both begin with."""
+        indices = range(min(limit, len(other.tokens)) // self._block_size)
+        num_blocks = bisect.bisect(indices, False, key=lambda i: self._digest(lease, i) != self._digest(other, i))
+        return num_blocks * self._block_size
 
     def start(self, lease: Lease, limit: int) -> int:
         """Gives an empty lease its cached prefix, and returns that prefix's length."""

@@ -18,7 +18,7 @@ class Scaling:
         if spec.scale_up_delay is None:
             return None
         now = self._context.clock()
-        if not self._context.waiting:
+        if not self._context.waiting.peek():  # deferred requests have no use for another scorer
             self._queued_since = None
         elif self._queued_since is None:
             self._queued_since = now

@@ -10,12 +10,11 @@ import msgspec
 
 from outrider.errors import Failure
 from outrider.sched import messages as m
-from outrider.sched.admission import admit
+from outrider.sched.admission import admit_waiting
 from outrider.sched.constraints import Constraints
 from outrider.sched.context import Context, ProposerLink, SchedulerSpec
 from outrider.sched.feed import Feed
 from outrider.sched.lane import Lane
-from outrider.sched.model_card import ModelCard
 from outrider.sched.request import Request
 from outrider.sched.scaling import Scaling
 from outrider.sched.vocabulary import Vocabulary
@@ -26,8 +25,7 @@ _MAX_CRASHES = 4
 
 class Scheduler:
     # From the first scorer that is ready, or from the scheduler before this one. No client comes earlier.
-    _card: ModelCard
-    _numeric_class: str
+    _serving: m.Serving
     _vocabulary: Vocabulary
     _constraints: Constraints
 
@@ -46,9 +44,10 @@ class Scheduler:
         self._retired: list[Request] = []
         self._scaling = Scaling(self._context)
         self._down_since: float | None = None
+        self._refusal = ""
         if spec.serving:
             self._awaited.clear()
-            self._learn_model(spec.serving.card, spec.serving.numeric_class)
+            self._learn_model(spec.serving)
 
     def handle(self, envelope: m.Envelope) -> None:
         oldest = self._incarnations.get(envelope.sender, 0)
@@ -99,15 +98,16 @@ class Scheduler:
             case m.ProposerReady(drafters, feature_need):
                 self._proposers[sender] = ProposerLink(sender, drafters, Feed(feature_need))
                 self._on_ready(sender)
-            case m.Lost(address, incarnation) if incarnation >= self._incarnations.get(address, 0):
+            case m.Lost(address, incarnation, failure) if incarnation >= self._incarnations.get(address, 0):
+                if failure.kind == "config":
+                    self._refusal = f" (the last replacement was refused: {failure.message})"
                 self._incarnations[address] = incarnation + 1
                 self._on_lost(address)
 
     def _advance(self) -> None:
-        self._down_since = None
+        self._down_since, self._refusal = None, ""
         planners = [lane.planner for lane in self._lanes.values() if lane is not self._scaling.draining]
-        while (request := self._context.waiting.peek()) and admit(request, planners):
-            pass
+        admit_waiting(self._context.waiting, planners)
         if drained := self._scaling.review(list(self._lanes.values())):
             self._on_lost(drained.address)
         proposers = list(self._proposers.values())
@@ -119,7 +119,8 @@ class Scheduler:
         now, timeout = self._context.clock(), self._context.spec.recovery_timeout
         self._down_since = now if self._down_since is None else self._down_since
         if now > self._down_since + timeout:
-            failure = Failure("service", f"there has been no {' or '.join(self._missing_roles())} for {timeout:g} s")
+            missing = " or ".join(self._missing_roles())
+            failure = Failure("service", f"there has been no {missing} for {timeout:g} s{self._refusal}")
             self._fail(list(self._requests.values()), failure)
 
     def _flush(self) -> None:
@@ -140,8 +141,9 @@ class Scheduler:
     def _submit(self, client: str, spec: m.RequestSpec) -> None:
         if (client, spec.id) in self._requests:
             return
-        request = Request(next(self._keys), client, spec, self._vocabulary, self._card.eos_token_ids)
+        request = Request(next(self._keys), client, spec, self._vocabulary, self._serving.card.eos_token_ids)
         self._requests[client, spec.id] = request
+        self._context.stats.totals["replays"] += bool(spec.reply)
         if len(self._requests) > self._context.spec.max_queued:
             request.fail(Failure("overloaded", f"the queue is full, at {self._context.spec.max_queued} requests"))
             self._report(request)
@@ -209,24 +211,23 @@ class Scheduler:
     def _on_started(self, address: str, actor: m.ActorInfo) -> None:
         self._actors[address] = actor
         if address.startswith("proposer") and self._has_card:
-            self._send(address, m.ProposerSetup(self._card, self._context.spec.first_step))
+            self._send(address, m.ProposerSetup(self._serving.card, self._context.spec.first_step))
         if address == m.SAMPLER:
             self._replay_steps()  # a draft that came while there was no sampler has started one
             self._on_ready(address)
 
     def _on_scorer(self, address: str, scorer: m.ScorerReady) -> None:
-        numeric_class = scorer.capabilities.numeric_class
         if not self._has_card:
-            self._learn_model(scorer.card, numeric_class)
-        if numeric_class != self._numeric_class:
-            reason = f"the {address} computes as {numeric_class}, and the service as {self._numeric_class}"
-            self._send(m.FRONT, m.Lost(address, self._incarnations.get(address, 0), Failure("config", reason)))
+            self._learn_model(m.Serving(scorer.card, scorer.weights_id, scorer.capabilities.numeric_class))
+        if reason := _mismatch(scorer, self._serving):
+            failure = Failure("config", f"the {address} {reason}")
+            self._send(m.FRONT, m.Lost(address, self._incarnations.get(address, 0), failure))
             return
         self._lanes[address] = Lane(address, scorer, self._context)
         self._on_ready(address)
 
-    def _learn_model(self, card: ModelCard, numeric_class: str) -> None:
-        self._card, self._numeric_class, self._has_card = card, numeric_class, True
+    def _learn_model(self, serving: m.Serving) -> None:
+        self._serving, self._has_card, card = serving, True, serving.card
         for started in list(self._actors):
             self._on_started(started, self._actors[started])
         self._vocabulary = Vocabulary.from_card(card)
@@ -236,7 +237,7 @@ class Scheduler:
 
     def _on_ready(self, address: str) -> None:
         if self._awaited == {address}:
-            self._send(m.FRONT, m.Serving(self._card, self._numeric_class))
+            self._send(m.FRONT, self._serving)
         self._awaited.discard(address)
 
     def _on_lost(self, address: str) -> None:
@@ -271,7 +272,7 @@ class Scheduler:
                 for address, actor in sorted(self._actors.items())
             ],
             "missing": self._missing_roles(),
-            "numeric_class": self._numeric_class,
+            "numeric_class": self._serving.numeric_class,
             "requests": {
                 "running": sum(len(lane.planner.running) for lane in self._lanes.values()),
                 "waiting": len(self._context.waiting) + len(self._constraints),
@@ -282,3 +283,12 @@ class Scheduler:
             },
             **self._context.stats.report(),
         }
+
+
+def _mismatch(scorer: m.ScorerReady, serving: m.Serving) -> str | None:
+    """Why this scorer would give other replies than the service has given."""
+    if scorer.weights_id != serving.weights_id:
+        return "loaded other weights than the service started with"
+    if scorer.capabilities.numeric_class != serving.numeric_class:
+        return f"computes as {scorer.capabilities.numeric_class}, and the service as {serving.numeric_class}"
+    return None

@@ -9,16 +9,18 @@ from outrider.sched.draft import Draft
 class Stats:
     def __init__(self) -> None:
         self.totals = Counter(dict.fromkeys(("steps", "prompt_tokens", "generation_tokens", "preemptions"), 0))
+        self.totals["replays"] = 0  # requests that were computed again after a failure
         self.totals.update(prefix_cache_queries=0, prefix_cache_hits=0)  # in prompt tokens
         self.seconds = dict.fromkeys(("drafting", "masks", "pass", "logits", "messages"), 0.0)
         self.ahead_hits: Counter[bool] = Counter()
-        self._num_drafts = 0
+        self._num_drafts = self._num_accepted_branches = 0
         self._accepted_by_position: Counter[int] = Counter()
         self._drafted_by_source: Counter[str] = Counter()
         self._accepted_by_source: Counter[str] = Counter()
 
     def count_draft(self, draft: Draft, delivered_path: list[int], source_names: list[str]) -> None:
         self._num_drafts += 1
+        self._num_accepted_branches += any(draft.parents.index(draft.parents[i]) != i for i in delivered_path)
         self._accepted_by_position.update(range(len(delivered_path)))
         self._drafted_by_source.update(source_names[source] for source in draft.sources)
         self._accepted_by_source.update(source_names[draft.sources[guess]] for guess in delivered_path)
@@ -31,6 +33,7 @@ class Stats:
                 "drafts": self._num_drafts,
                 "draft_tokens": self._drafted_by_source.total(),
                 "accepted_tokens": self._accepted_by_source.total(),
+                "accepted_branches": self._num_accepted_branches,  # drafts in which a second choice was right
                 "accepted_by_position": list(self._accepted_by_position.values()),
                 "ahead": {
                     "steps": self.ahead_hits.total(),

@@ -130,6 +130,47 @@ def test_a_name_is_shared_by_the_same_config_and_refused_to_another(service, exp
     assert tokens == expected
 
 
+def test_a_client_of_another_version_is_refused(service):
+    script = """
+        from outrider.sched import messages
+        messages.PROTOCOL = "another"
+        try:
+            connect("shared", ADDRESS)
+        except ConfigError as error:
+            print(json.dumps(str(error)))
+    """
+    assert "another version" in service.run(script)
+
+
+def test_a_client_whose_socket_is_out_of_the_services_reach_is_served(service, expected):
+    """As that of another user is."""
+    script = """
+        import os
+        llm = connect("shared", ADDRESS)
+        os.unlink(llm._connection._links.endpoint.socket.removeprefix("ipc://"))
+        print(json.dumps(tokens(llm.generate("hello", PARAMS))))
+    """
+    assert service.run(script) == expected
+
+
+@pytest.mark.slow
+def test_a_client_that_pauses_for_longer_than_its_lease_gets_its_whole_reply(service):
+    script = """
+        import os, signal, subprocess
+        llm = connect("shared", ADDRESS)
+        params = SamplingParams(seed=1, max_tokens=1000, ignore_eos=True)
+        calm = tokens(llm.generate("hello", params, use_tqdm=False))
+        [scorer] = (actor["pid"] for actor in llm.status()["actors"] if actor["role"] == "scorer")
+        stream = llm.stream("hello", params)
+        first = next(stream).token_ids
+        os.kill(scorer, signal.SIGSTOP)
+        subprocess.run(f"kill -STOP {os.getpid()}; sleep 19; kill -CONT {os.getpid()} {scorer}", shell=True)
+        whole = first + [token for delta in stream for token in delta.token_ids]
+        print(json.dumps([whole == calm, llm.status()["totals"]["replays"]]))
+    """
+    assert service.run(script) == [True, 1]
+
+
 def test_stopping_ends_open_streams_and_frees_every_actor(service):
     script = """
         from outrider.cluster.service import remote

@@ -5,11 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from outrider import LLM, ConfigError
+from outrider.cluster.service.private_ray import private_home
 from tests.support.cluster import is_alive, kill_tree, wait_until
 
 SCRIPT = """
@@ -52,7 +54,9 @@ def test_a_private_ray_stays_on_this_machine_and_leaves_nothing(tiny_model, tmp_
     home, hosts = tmp_path / "home", tmp_path / "hosts"
     home.mkdir()
     (tmp_path / "sitecustomize.py").write_text(AUDIT)
-    env = os.environ | {"HOME": str(home), "PYTHONPATH": str(tmp_path), "HOSTS_LOG": str(hosts)}
+    env = os.environ | {"HOME": str(home), "HOSTS_LOG": str(hosts)}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    env["TMPDIR"] = str(tmp_path)  # too long for the path of a socket
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(
         [sys.executable, "-c", SCRIPT, tiny_model()], env=env, start_new_session=True, **pipes
@@ -86,3 +90,19 @@ def test_a_failed_start_is_one_clear_error_and_leaves_nothing(tiny_model):
     with pytest.raises(ConfigError, match="too little memory"):
         LLM(tiny_model(), kv_cache_memory_bytes=10**15)
     wait_until(lambda: not any(map(is_alive, set(psutil.Process().children(recursive=True)) - before)))
+
+
+def test_the_home_of_a_killed_process_is_removed_and_that_of_a_living_one_is_kept():
+    script = """
+from outrider.cluster.service.private_ray import private_home
+with private_home() as home:
+    print(home, flush=True)
+    input()
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as user:
+        home = Path(user.stdout.readline().decode().strip())
+        with private_home():
+            assert home.is_dir()
+        user.kill()
+    with private_home():
+        assert not home.exists()

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import sys
+import time
 
 import pytest
 import ray
@@ -14,16 +16,21 @@ from tests.support.faults import (
     SPREAD_OUT,
     ThreeNodes,
     actors,
-    inflict,
+    await_replacement,
     inflict_at_random,
     mixed_load,
+    replies_despite,
+    sabotage,
+    strike,
     under_load,
     whole,
 )
 
 LOAD = mixed_load(length=80)
 UNCONSTRAINED = [part[:-1] for part in LOAD]  # which spares a new service's actors the import of xgrammar
-NUM_FAULTS = int(os.environ.get("OUTRIDER_CHAOS_FAULTS", "4"))
+NUM_FAULTS = int(os.environ.get("OUTRIDER_CHAOS_FAULTS", "5"))
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -87,12 +94,29 @@ def test_what_cannot_be_placed_says_what_is_missing(llm, model, scorer, reason):
     ],
 )
 def test_a_fault_changes_no_reply(llm, cluster, calm, fault, address):
-    with under_load(llm, LOAD, calm, rest=4):
-        inflict(llm, cluster, fault, address)
+    before = whole(llm)
+    num_replays = 0 if "scheduler" in fault + address else llm.status()["totals"]["replays"]
+    assert replies_despite(llm, LOAD, lambda: strike(cluster, fault, address, before)) == (calm, calm)
+    assert address == "proposer/0" or llm.status()["totals"]["replays"] > num_replays
+    await_replacement(llm, address, before)
     drafts = llm.status()["speculation"]["drafts"]
     assert replies(llm, *LOAD) == calm
     assert llm.status()["speculation"]["drafts"] > drafts
     assert llm.status()["totals"]["prefix_cache_hits"] > 0
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        pytest.param(lambda: 1 / 0, id="raises"),
+        pytest.param(lambda: sys.exit(1), id="ends its thread"),
+        pytest.param(lambda: time.sleep(9999), id="never returns"),
+    ],
+)
+def test_a_scorer_whose_pass_is_broken_is_replaced_and_fails_no_request(llm, calm, action):
+    before = whole(llm)
+    assert replies_despite(llm, LOAD, lambda: sabotage(llm, "scorer/0", action)) == (calm, calm)
+    await_replacement(llm, "scorer/0", before)
 
 
 @pytest.mark.timeout(300 + 60 * NUM_FAULTS)

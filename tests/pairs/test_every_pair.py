@@ -116,6 +116,7 @@ def is_quick(case):
 
 
 CASES = cover(SETUPS, FACTORS, is_quick, seed=0)
+assert set().union(*(pairs_of(case) for cases in CASES for case in cases)) == all_pairs(FACTORS)
 
 
 @pytest.fixture(scope="module")
@@ -128,10 +129,6 @@ def cluster():
 def plain(tiny_model, shared_compiler):
     with contextlib.ExitStack() as stack:
         yield functools.cache(lambda kind: stack.enter_context(local(tiny_model(kind), enable_prefix_caching=False)))
-
-
-def test_no_pair_is_left_out():
-    assert set().union(*(pairs_of(case) for cases in CASES for case in cases)) == all_pairs(FACTORS)
 
 
 @pytest.mark.parametrize("number", range(len(SETUPS)), ids=["-".join(setup.values()) for setup in SETUPS])
@@ -163,14 +160,20 @@ def check(case, llm, plain, folder, seed):
     expected = by_handle(plain, prompts, fields, folder)
     if case["prefix_hit"]:
         by_handle(llm, prompts[:1], {"max_tokens": 2, "logprobs": 0}, folder)
-    before, fault = llm.status()["totals"], interrupting if case["placement"] == "local" else killing_the_scorer
+    before, fault = llm.status(), interrupting if case["placement"] == "local" else killing_the_scorer
     with fault(llm) if case["failover"] else contextlib.nullcontext():
         assert WAYS[case["way"]](llm, prompts, fields, folder) == expected, case
     after = llm.status()
-    if case["placement"] == "local" or not case["failover"]:  # or else the cache and the counts may be gone
-        assert not case["prefix_hit"] or after["totals"]["prefix_cache_hits"] > before["prefix_cache_hits"], case
-        assert not case["preemption"] or after["totals"]["preemptions"] > before["preemptions"], case
-    assert case["method"] in LOOKUP_METHODS or after["speculation"]["drafts"], case
+
+    def growth(*keys):
+        first, last = (functools.reduce(lambda part, key: part.get(key, {}), keys, each) for each in (before, after))
+        return (last or 0) - (first or 0)
+
+    if case["placement"] == "local" or not case["failover"]:  # or else the cache may be gone
+        assert not case["prefix_hit"] or growth("totals", "prefix_cache_hits"), case
+        assert not case["preemption"] or growth("totals", "preemptions"), case
+    sources = LOOKUP_METHODS.get(case["method"], [case["method"]]) + ["grammar"] * bool(constraint)
+    assert any(growth("speculation", "by_source", source, "drafted") for source in sources), case
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The pool and the planner, on made-up tokens."""
 
-from outrider.sched.admission import admit
+from outrider.sched.admission import admit_waiting
 from outrider.sched.blocks import BlockPool
 from outrider.sched.messages import RequestSpec
 from outrider.sched.planning import Planner, Queue
@@ -54,9 +54,13 @@ def test_admission_follows_the_prefix_until_its_scorer_is_much_busier():
     waiting = Queue()
     other, holder = planners = [Planner(BlockPool(99, 2, max_idle=9), waiting, 99, 99) for _ in range(2)]
     leave(holder.prefixes, [1, 2, 3, 4])
-    for key in range(12):
+
+    def submit(key):
         waiting.push(Request(key, "client", RequestSpec(key, [1, 2, 3, 4, 5], 1), None, ()))
-    for _ in range(9):
-        assert admit(waiting.peek(), planners)
-    assert not other.running
-    assert admit(waiting.peek(), planners) and len(other.running) == 1
+        admit_waiting(waiting, planners)
+
+    for key in range(9):
+        submit(key)
+    assert (len(holder.running), len(other.running)) == (9, 0)
+    submit(9)
+    assert (len(holder.running), len(other.running)) == (9, 1)

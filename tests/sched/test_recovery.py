@@ -50,9 +50,10 @@ def test_without_a_scorer_requests_fail_at_the_deadline_and_status_says_so():
     assert simulation.status()["missing"] == [] and simulation.tokens(2) == plain_reply(request(2, 4))
 
 
-def test_a_scorer_of_another_numeric_class_is_turned_away():
+@pytest.mark.parametrize("change", [{"capabilities": m.Capabilities("other", 4, True)}, {"weights_id": "other"}])
+def test_a_scorer_that_would_give_other_replies_is_turned_away(change):
     simulation = Simulation()
-    other = msgspec.structs.replace(simulation.ready, capabilities=m.Capabilities("other", 4, True))
+    other = msgspec.structs.replace(simulation.ready, **change)
     simulation.start("scorer/0", simulation.kill("scorer/0") + 1, other)
     simulation.settle()
     assert simulation.status()["missing"] == ["scorer"]

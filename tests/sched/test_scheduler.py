@@ -1,9 +1,13 @@
 """The scheduler on made-up tokens."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider.sched import messages as m
+from outrider.sched.blocks import BlockPool
+from outrider.sched.planning import Planner, Queue
+from outrider.sched.request import Request
 from tests.support.simulation import EOS, MAX_MODEL_LEN, Simulation, plain_reply
 
 ENDS = m.Sampling(end_tokens=frozenset({EOS}))
@@ -138,3 +142,44 @@ def test_a_client_cancels_only_its_own_requests():
     simulation.settle()
     assert (len(simulation.tokens(0)), len(simulation.tokens(1))) == (0, 20)
     assert_nothing_is_held(simulation)
+
+
+@pytest.mark.parametrize("num_scorers", [1, 2])
+def test_a_request_that_waits_for_a_prefix_holds_up_no_other(num_scorers):
+    # One scorer takes the short request only if its budget has room beside the long prompt.
+    budget = {"max_num_batched_tokens": 4 if num_scorers == 2 else 44}
+    simulation = Simulation(num_scorers=num_scorers, num_blocks=40, max_idle_blocks=40, **budget)
+    specs = [request(0, 40, 5), request(3, 40, 5), request(1, 3, 1)]
+    simulation.tell(m.Submit(specs))
+    simulation.tell(m.StatusQuery(-1))
+    simulation.settle(skip=next(iter(simulation.scheduler._lanes)))  # the one with the long prompt
+    assert simulation.events[-1][0].status["requests"] == {"running": 2, "waiting": 1}
+    assert num_scorers == 1 or simulation.tokens(1) == plain_reply(specs[2])
+    simulation.settle()
+    assert [simulation.tokens(spec.id) for spec in specs] == [plain_reply(spec) for spec in specs]
+    assert simulation.events[3][0].num_cached_tokens == 36
+
+
+def test_a_request_that_waits_for_a_prefix_asks_for_no_scorer_and_outlives_the_one_that_it_waits_for():
+    simulation = Simulation(num_blocks=40, max_idle_blocks=40, max_num_batched_tokens=4, scale_up_delay=1)
+    simulation.tell(m.Submit([request(0, 40, 5), request(3, 40, 5)]))
+    simulation.wait(5)
+    simulation.tell(m.Cancel([0]))
+    simulation.settle()
+    assert m.Crowded() not in simulation.to_front
+    assert simulation.tokens(3) == plain_reply(request(3, 40, 5))
+
+
+def test_the_draft_of_another_step_preempts_nothing():
+    waiting = Queue()
+    planner = Planner(BlockPool(4, block_size=4), waiting, max_rows=99, max_running=9, paged=False)
+    drafted, growing, least_urgent = (Request(key, "client", request(key, 4), None, ()) for key in range(3))
+    for each in (drafted, growing, least_urgent):
+        waiting.push(each)
+        assert planner.admit()
+    drafted.in_flight = True
+    planner.pool.resize(drafted.blocks, 8)
+    growing.tokens.append(1)
+    assert planner.reserve([growing]) == [] and least_urgent in planner.running
+    drafted.tokens.append(1)  # the block now holds a committed token, so it will not come back
+    assert planner.reserve([growing]) == [growing] and least_urgent not in planner.running

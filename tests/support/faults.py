@@ -7,9 +7,11 @@ import random
 import signal
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import ray
 
 from outrider import SamplingParams, StructuredOutputsParams
 from tests.support.cluster import Cluster, wait_until
@@ -82,11 +84,42 @@ def strike(cluster, fault, address, present):
             os.kill(present[victim]["pid"], signal.SIGSTOP if fault == "freeze" else signal.SIGKILL)
 
 
-def inflict(llm, cluster, fault, address):
-    """Returns once the victim is gone and replaced."""
-    before = whole(llm)
-    strike(cluster, fault, address, before)
-    wait_until(lambda: actors(llm).get(address) != before[address])
+def sabotage(llm, address, action):
+    """From now on the scorer's forward pass is this action."""
+
+    def replace_forward(actor):
+        actor._host._roles[address]._runner.forward = lambda spans: action()
+
+    actor = ray.get(llm._connection._front.__ray_call__.remote(lambda front: front._supervisor._lives[address].actor))
+    ray.get(actor.__ray_call__.remote(replace_forward))
+
+
+def replies_despite(llm, load, fault):
+    """Calls `fault` in the middle of replies, with both scorers busy. Gives the replies of two copies of the load."""
+    sampler = whole(llm)["sampler"]["pid"]
+    salts = uuid.uuid4().hex, uuid.uuid4().hex  # copies that share no prefix start on different scorers
+    generations = [
+        llm.preparer.prepare(prompt | {"cache_salt": salt}, params)
+        for prompt, params in zip(*load, strict=True)
+        for salt in salts
+    ]
+    with contextlib.closing(llm.run(generations)) as deltas:
+        while not all(generation.output.outputs[0].token_ids for generation in generations[:2]):
+            next(deltas)
+        os.kill(sampler, signal.SIGSTOP)  # no step can end now
+        try:
+            assert llm.status()["requests"]["running"] > len(generations) // 2
+            fault()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(sampler, signal.SIGCONT)
+        list(deltas)
+    outputs = [(generation.output.outputs, generation.output.prompt_logprobs) for generation in generations]
+    return outputs[0::2], outputs[1::2]
+
+
+def await_replacement(llm, address, before):
+    wait_until(lambda: actors(llm).get(address) != before[address], seconds=240)
     wait_until(lambda: not psutil.pid_exists(before[address]["pid"]))
     whole(llm)
 

@@ -52,6 +52,9 @@ class Worker:
         if isinstance(message, m.Forget):
             for update in message.updates:
                 del self.tokens[update.key]
+        elif isinstance(message, m.Preload):
+            for update in message.updates:
+                self.update(update)
         else:
             self.work(message)
 
@@ -135,6 +138,7 @@ class Simulation:
         self.to_front = []
         self.ready = m.ScorerReady(
             model_card or card(),
+            "weights",
             m.Capabilities("fake", BLOCK_SIZE, True),
             num_blocks,
             {1: 0.01, 16: 0.011},

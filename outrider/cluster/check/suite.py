@@ -26,7 +26,6 @@ from outrider.devices import HOST
 from outrider.structured_outputs import StructuredOutputsParams
 
 _PROBE_BYTES = 8 << 20
-_GRAMMAR_TRIES = 20  # the proposer loads a grammar in the background, and a tiny model may finish first
 _PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": 0.4}
 _TRUNCATED = {"temperature": 0.9, "seed": 1, "top_k": 12, "top_p": 0.9, "min_p": 0.02}
 _GREEDY = case(11)
@@ -182,11 +181,9 @@ def grammar(subject: Subject) -> None:
     pattern = "[a-c]{2}-xy-[0-9]"
     constraint = {"structured_outputs": StructuredOutputsParams(regex=pattern), "max_tokens": 12}
     with subject.engine(**_chains()) as llm:
-        for _ in range(_GRAMMAR_TRIES):
-            outputs = subject.expect_plain(llm, [case(4, **constraint), case(5, **constraint, **_TRUNCATED), _GREEDY])
-            if llm.status()["speculation"]["accepted_tokens"]:
-                break
-        _expect_accepted(llm)
+        outputs = subject.expect_plain(llm, [case(4, **constraint), case(5, **constraint, **_TRUNCATED), _GREEDY])
+        forced = llm.status()["speculation"]["by_source"].get("grammar", {})
+        expect(forced.get("accepted"), "no token that the grammar forces was accepted")
     for output in outputs[:2]:
         expect(re.fullmatch(pattern, output.outputs[0].text), f"{output.outputs[0].text!r} does not match {pattern}")
 

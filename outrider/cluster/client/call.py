@@ -70,7 +70,7 @@ class Call:
         if progress.finish_reason:
             del self._running[progress.id]
             self._running_bytes -= self._generations[sample.request].spec_bytes
-            if progress.failure == m.SCHEDULER_LOST:
+            if progress.failure in m.RETRYABLE:
                 self._connection.send(m.Cancel([progress.id]))  # it may have been on its way, and reach the new one
                 if sample.num_resubmits < _MAX_RESUBMITS:
                     sample.num_resubmits += 1

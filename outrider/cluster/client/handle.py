@@ -5,6 +5,8 @@ import contextlib
 import functools
 import logging
 import queue
+import threading
+import time
 import weakref
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from concurrent.futures import Future
@@ -62,22 +64,16 @@ class Handle:
         return self.preparer.default_params()
 
     def status(self, timeout: float | None = 60) -> dict[str, Any]:
-        reply: Future[m.Progress | m.StatusReply] = Future()
-        self._check_open()
-        id_ = self._switchboard.expect(reply.set_result)
-        try:
-            self._connection.send(m.StatusQuery(id_))
-            event = reply.result(timeout)
-        except TimeoutError:
-            raise ServiceError(f"the scheduler did not answer within {timeout} s") from None
-        finally:
-            self._switchboard.drop(id_)
-        if isinstance(event, m.Progress):
-            if event.failure == m.SCHEDULER_LOST:
-                return self.status(timeout)
-            assert event.failure
-            raise event.failure.to_error()
-        return {"model": self.info.model_name, **event.status}
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            try:
+                event = self._query_status(deadline and deadline - time.monotonic())
+            except TimeoutError:
+                raise ServiceError(f"the scheduler did not answer within {timeout} s") from None
+            if isinstance(event, m.StatusReply):
+                return {"model": self.info.model_name, **event.status}
+            if event.failure and event.failure not in m.RETRYABLE:
+                raise event.failure.to_error()
 
     # Whole replies
 
@@ -99,7 +95,7 @@ class Handle:
     async def agenerate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, priority: int | Sequence[int] = 0
     ) -> list[RequestOutput]:
-        generations = self._prepare_all(prompts, sampling_params, priority)
+        generations = await asyncio.to_thread(self._prepare_all, prompts, sampling_params, priority)
         async with contextlib.aclosing(self.arun(generations)) as deltas:
             async for _ in deltas:
                 pass
@@ -123,7 +119,8 @@ class Handle:
                 yield _unless_failed(delta)
 
     async def astream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> AsyncGenerator[Delta]:
-        async with contextlib.aclosing(self.arun([self.preparer.prepare(prompt, sampling_params)])) as deltas:
+        generation = await asyncio.to_thread(self.preparer.prepare, prompt, sampling_params)
+        async with contextlib.aclosing(self.arun([generation])) as deltas:
             async for _, delta in deltas:
                 yield _unless_failed(delta)
 
@@ -143,6 +140,16 @@ class Handle:
             while call.is_running:
                 for item in call.absorb(await arrivals.get()):
                     yield item
+
+    def _query_status(self, timeout: float | None) -> m.Progress | m.StatusReply:
+        self._check_open()
+        reply: Future[m.Progress | m.StatusReply] = Future()
+        id_ = self._switchboard.expect(reply.set_result)
+        try:
+            self._connection.send(m.StatusQuery(id_))
+            return reply.result(timeout)
+        finally:
+            self._switchboard.drop(id_)
 
     def _check_open(self) -> None:
         if not self._finalizer.alive:
@@ -210,10 +217,17 @@ def _outputs(generations: list[Generation]) -> list[RequestOutput]:
     return [generation.output for generation in generations]
 
 
+class _Bar(tqdm):
+    pass
+
+
+_Bar.set_lock(threading.RLock())  # tqdm's own lock starts a process that lives as long as this one
+
+
 class _Progress(contextlib.AbstractContextManager["_Progress"]):
     def __init__(self, generations: list[Generation], is_shown: bool) -> None:
         self._generations = generations
-        self._bar = tqdm(total=len(generations), desc="Generating", unit="prompt", disable=not is_shown, miniters=0)
+        self._bar = _Bar(total=len(generations), desc="Generating", unit="prompt", disable=not is_shown, miniters=0)
         self._num_tokens = 0
 
     def __exit__(self, *_: object) -> None:

@@ -9,11 +9,14 @@ from outrider.errors import Failure
 from outrider.sched import messages as m
 from outrider.sched.model_card import ModelCard
 
+OTHER_VERSION = Failure("config", "the service runs another version of Outrider: use that one, or restart the service")
+
 
 class ServiceInfo(msgspec.Struct, frozen=True):
     card: ModelCard
     model_name: str
     fingerprint: str  # of the model and the options that decide its replies
+    weights_id: str
     numeric_class: str
     max_draft_size: int
     accepts_by_ratio: bool

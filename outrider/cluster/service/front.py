@@ -8,7 +8,7 @@ import ray
 from cachetools import LRUCache
 
 from outrider.actors.links import Endpoint, Links
-from outrider.cluster.service.connection import ServiceInfo
+from outrider.cluster.service.connection import OTHER_VERSION, ServiceInfo
 from outrider.cluster.service.mailboxes import LEASE_SECONDS, Mailbox
 from outrider.cluster.service.plan import Plan
 from outrider.cluster.service.supervisor import Supervisor
@@ -36,8 +36,10 @@ class Front:
         self._supervisor = Supervisor(plan, self._links.endpoint, self._on_scheduler, self._on_lost)
         self._deadlines = asyncio.ensure_future(self._keep_deadlines())
 
-    async def describe(self) -> bytes:
-        """Waits until the service has started or failed."""
+    async def describe(self, protocol: str | None = None) -> bytes:
+        """Waits until the service has started or failed. Every version of a client can read the refusal."""
+        if protocol != m.PROTOCOL:
+            return m.encode((None, OTHER_VERSION))
         await self._settled.wait()
         return m.encode((self._info, self._failure))
 
@@ -48,7 +50,9 @@ class Front:
     async def post(self, client: str, number: int, batch: list[bytes], push_to: Endpoint | None) -> None:
         """From a client. It opens the client's mailbox."""
         if client not in self._expired:
-            for data in self._mailboxes.setdefault(client, Mailbox(push_to)).posts.accept(number, batch):
+            if client not in self._mailboxes:
+                self._mailboxes[client] = Mailbox(push_to if push_to and self._links.reaches_socket(push_to) else None)
+            for data in self._mailboxes[client].posts.accept(number, batch):
                 if self._scheduler:
                     self._links.send(self._scheduler, data)
                 else:
@@ -59,9 +63,7 @@ class Front:
         if mailbox := self._mailboxes.get(client):
             events = [] if self._failure else await mailbox.fetch(num_received)
         elif not self._failure:
-            return m.encode(
-                ([], Failure("service", f"the client was silent for {LEASE_SECONDS:g} s and lost its requests"))
-            )
+            return m.encode(([], m.LEASE_EXPIRED))
         return m.encode((events, self._failure))
 
     async def stop(self) -> None:

@@ -43,6 +43,7 @@ class Plan(msgspec.Struct, frozen=True):
             front_node=front_node,
             model_name=config.served_model_name or config.model,
             fingerprint=digest.hexdigest()[:16],
+            weights_id=serving.weights_id,
             numeric_class=serving.numeric_class,
             max_draft_size=speculation.max_draft_size,
             accepts_by_ratio=speculation.acceptance == "ratio",

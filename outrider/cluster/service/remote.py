@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import logging
 import queue
 import threading
 import time
@@ -17,7 +18,7 @@ import ray
 
 from outrider.actors.links import Links, this_node
 from outrider.cluster.config import Config
-from outrider.cluster.service.connection import Connect, Listener, ServiceInfo
+from outrider.cluster.service.connection import OTHER_VERSION, Connect, Listener, ServiceInfo
 from outrider.cluster.service.front import Front
 from outrider.cluster.service.mailboxes import LEASE_SECONDS
 from outrider.cluster.service.placement import live_nodes
@@ -25,6 +26,8 @@ from outrider.cluster.service.plan import make_plan
 from outrider.cluster.service.ray_session import session
 from outrider.errors import ConfigError, Failure, ServiceError
 from outrider.sched import messages as m
+
+logger = logging.getLogger(__name__)
 
 NAMESPACE = "outrider"
 
@@ -48,6 +51,11 @@ def launch(config: Config, listener: Listener) -> "RemoteConnection":
         ours = config.model_dump(mode="json", exclude={"address"})
         if differing := [key for key, value in ours.items() if info.config.get(key) != value]:
             raise ConfigError(f"a service named {config.name!r} is running with another {' and '.join(differing)}")
+        if not is_new and info.weights_id != plan.target.checkpoint.weights_id():
+            raise ConfigError(
+                f"a service named {config.name!r} is running with other weights than {config.model} now has: "
+                f"stop it with `outrider stop {config.name}`, or use it as it is with `connect`"
+            )
         return RemoteConnection(front, info, listener, owns_service=config.name is None)
 
 
@@ -70,7 +78,9 @@ def list_names(address: str | None) -> list[str]:
     return sorted(actor["name"] for actor in actors if actor["namespace"] == NAMESPACE)
 
 
-def _reattach(front: Any, info: ServiceInfo, listener: Listener) -> "RemoteConnection":
+def _reattach(front: Any, protocol: str, info: ServiceInfo, listener: Listener) -> "RemoteConnection":
+    if protocol != m.PROTOCOL:
+        raise OTHER_VERSION.to_error()
     with _using_ray(None, needs_cluster=not ray.is_initialized()):
         return RemoteConnection(front, info, listener)
 
@@ -98,7 +108,9 @@ def _named(name: str) -> Any:
 
 def _describe(front: Any) -> ServiceInfo:
     try:
-        info, failure = _decode_description(ray.get(front.describe.remote()))
+        info, failure = _decode_description(ray.get(front.describe.remote(m.PROTOCOL)))
+    except (TypeError, msgspec.ValidationError):  # the call or its answer has another shape there
+        raise OTHER_VERSION.to_error() from None
     except ray.exceptions.RayError as error:
         raise ServiceError(f"the service did not start: {error}") from None
     if failure:
@@ -146,7 +158,7 @@ class RemoteConnection:
         session.release()
 
     def reconnector(self) -> Connect:
-        return functools.partial(_reattach, self._front, self.info)
+        return functools.partial(_reattach, self._front, m.PROTOCOL, self.info)
 
     def _run(self) -> None:
         while True:
@@ -159,7 +171,8 @@ class RemoteConnection:
                 self._exchange(items)
             except Exception as error:
                 self._mailbox = None
-                self._listener.on_failure(Failure("service", f"the service is gone: {error}"))
+                logger.warning("the service is gone: %s", error)  # Ray's text names nodes, so it stays out of replies
+                self._listener.on_failure(Failure("service", "the service is gone"))
             if None in items:
                 return
 

@@ -17,13 +17,13 @@ from outrider.actors.links import Endpoint
 from outrider.actors.ray_host import HostActor
 from outrider.cluster.service.placement import reserved
 from outrider.cluster.service.plan import Plan
-from outrider.errors import Failure, OutriderError, ServiceError
+from outrider.errors import ConfigError, Failure, OutriderError, ServiceError
 from outrider.sched import messages as m
 
 logger = logging.getLogger(__name__)
 
 _NUM_MISSES = 3  # looks that a process may leave unanswered; counted, so a pause of our own accuses nobody
-_LOADING_PATIENCE = 10  # times as many while it loads, since imports and compilers hold Python's lock
+_SLOW_WORK_FACTOR = 10  # times as many while it loads, since imports hold Python's lock, and for one step
 _STABLE_SECONDS = 1.0  # an actor that worked this long after loading is replaced at once
 _FIRST_PAUSE, _MAX_PAUSE = 0.5, 30.0
 _STEP_BITS = 32
@@ -137,14 +137,26 @@ class Supervisor:
             async with reserved(address, getattr(config, address.partition("/")[0]), config.placement_timeout) as place:
                 roles = [self._inherit(role, life.incarnation) for role in life.roles]
                 life.actor = HostActor.options(**place).remote(roles, life.incarnation)  # type: ignore[attr-defined]
-                await self._introduce(life, await self._answer(life, life.actor.endpoint.remote()))
-                while True:
-                    if await self._answer(life, life.actor.wait.remote(self._look_seconds)):
-                        life.loaded_at = min(life.loaded_at, time.monotonic())
+                endpoint = await self._answer(life, life.actor.endpoint.remote(m.PROTOCOL))
+                if endpoint is None:
+                    raise ConfigError(f"the {address} was placed on a node with another version of Outrider")
+                await self._introduce(life, endpoint)
+                await self._watch(life)
         except OutriderError as error:
             life.finish(Failure.of(error))
         except Exception as error:
             life.finish(Failure("service", f"the {address} actor died: {error}"))
+
+    async def _watch(self, life: _Life) -> None:
+        """Raises when the actor dies, freezes, or never gets past one message."""
+        last_turn, num_stalled = None, 0
+        while num_stalled <= _NUM_MISSES * _SLOW_WORK_FACTOR:
+            turn = await self._answer(life, life.actor.heartbeat.remote(self._look_seconds))
+            if turn is not None:
+                life.loaded_at = min(life.loaded_at, time.monotonic())
+                last_turn, num_stalled = turn, num_stalled + 1 if turn == last_turn else 0
+        seconds = _SLOW_WORK_FACTOR * self._plan.config.freeze_timeout
+        raise ServiceError(f"the {life.addresses[0]} actor has been at one step for {seconds:g} s")
 
     @property
     def _look_seconds(self) -> float:
@@ -153,7 +165,7 @@ class Supervisor:
     async def _answer(self, life: _Life, call: Any) -> Any:
         answer = asyncio.ensure_future(call)
         try:
-            for _ in range(1 + _NUM_MISSES * (1 if life.is_loaded else _LOADING_PATIENCE)):
+            for _ in range(1 + _NUM_MISSES * (1 if life.is_loaded else _SLOW_WORK_FACTOR)):
                 await asyncio.wait([answer], timeout=self._look_seconds)
                 if answer.done():
                     return answer.result()

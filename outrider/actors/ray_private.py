@@ -20,14 +20,26 @@ def forget_auth_token() -> None:
 @contextlib.contextmanager
 def starting_on_loopback(home: Path) -> Iterator[None]:
     """A Ray that starts meanwhile listens on 127.0.0.1, and its processes, but not this one, have this home."""
-    start_process, is_cluster = services.start_ray_process, ray_constants.ENABLE_RAY_CLUSTER
+    start_process = services.start_ray_process
 
     def start_at_home(*arguments: Any, env_updates: dict[str, str] | None = None, **options: Any) -> Any:
         return start_process(*arguments, env_updates=(env_updates or {}) | {"HOME": str(home)}, **options)
 
-    # Ray reads this switch when it is imported, and otherwise replaces 127.0.0.1 by an outside address.
-    services.start_ray_process, ray_constants.ENABLE_RAY_CLUSTER = start_at_home, False
+    with (
+        _replacing(services, "start_ray_process", start_at_home),
+        # Ray reads these switches when it is imported. With the first, it replaces 127.0.0.1 by an outside address.
+        # With the second, under `uv run` it uploads the working directory and starts each worker through uv.
+        _replacing(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        _replacing(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _replacing(module: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
     try:
         yield
     finally:
-        services.start_ray_process, ray_constants.ENABLE_RAY_CLUSTER = start_process, is_cluster
+        setattr(module, name, before)

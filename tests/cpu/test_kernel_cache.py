@@ -1,7 +1,10 @@
 """A kernel gives the right answer whatever state its cache is in."""
 
+import os
 import resource
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import numba
@@ -92,3 +95,30 @@ def test_an_entry_from_another_numba_is_not_loaded(monkeypatch):
     start_jit()
     monkeypatch.setattr(numba, "__version__", "0.1")
     assert start_jit() == COMPILED
+
+
+_REPLY = """
+import sys
+from outrider import LLM, SamplingParams
+
+with LLM(sys.argv[1], placement="local", num_threads=1) as llm:
+    [output] = llm.generate("the fox", SamplingParams(seed=1, max_tokens=8), use_tqdm=False)
+    print(output.outputs[0].token_ids)
+"""
+
+
+@pytest.mark.slow
+def test_an_engine_gives_one_reply_with_a_new_a_damaged_and_no_cache(tiny_model, folder):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(folder)}
+    environment["NUMBA_CACHE_LOCATOR_CLASSES"] = "UserProvidedCacheLocator"  # or else Numba tries other folders
+
+    def reply():
+        return subprocess.check_output([sys.executable, "-c", _REPLY, tiny_model()], env=environment)
+
+    expected = reply()
+    for entry in (entries := list(folder.rglob("*.nb?"))):
+        entry.write_bytes(b"")
+    assert entries and reply() == expected
+    shutil.rmtree(folder)
+    folder.touch()
+    assert reply() == expected

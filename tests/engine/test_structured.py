@@ -14,10 +14,13 @@ import xgrammar
 from xgrammar.contrib.hf import LogitsProcessor
 
 from outrider import InvalidRequestError, SamplingParams, StructuredOutputsParams
+from outrider.actors.proposer import Proposer
 from outrider.drafters.base import DraftStream
 from outrider.sched.grammar.compiler import GrammarCompiler, Limits
 from outrider.sched.grammar.loader import GrammarLoader
 from outrider.sched.grammar.spec import make_spec
+from outrider.sched.messages import Preload
+from tests.support.cluster import wait_until
 from tests.support.engine import cheap_rows, follow, greedy, is_idle, local, random_prompt, reply, scripted
 from tests.support.tiny import EOS, IM_START, load_stock, make_tokenizer, stock_greedy
 
@@ -111,10 +114,9 @@ def test_drafters_offer_only_legal_tokens(tiny_model):
 
 
 def test_the_first_step_after_the_prompt_has_a_draft(tiny_model):
-    patient = mock.patch("outrider.actors.proposer._GRAMMAR_PATIENCE", 60)
     load = GrammarLoader.load
     slow = mock.patch.object(GrammarLoader, "load", lambda *arguments: time.sleep(0.1) or load(*arguments))
-    with patient, slow, local(tiny_model(), speculative_config={"adaptive": False}) as llm:
+    with slow, local(tiny_model(), speculative_config={"adaptive": False}) as llm:
         reply(llm, PROMPT, constrained({"regex": "q{6}"}))
         assert llm.status()["totals"]["steps"] == 2
 
@@ -263,3 +265,15 @@ def test_a_compile_past_its_deadline_fails_alone(tiny_model, plain):
         assert is_idle(llm)
     assert failed.outputs[0].error.kind == "invalid_request" and "compiling" in failed.outputs[0].error.message
     assert other.outputs[0] == reply(plain, PROMPT, greedy())
+
+
+def test_the_proposer_gets_a_grammar_while_its_prompt_is_prefilled(tiny_model):
+    handle, kinds = Proposer.handle, []
+
+    def record(proposer, envelope):
+        kinds.append(type(envelope.message))
+        handle(proposer, envelope)
+
+    with mock.patch.object(Proposer, "handle", record), local(tiny_model(), speculative_config={}) as llm:
+        reply(llm, PROMPT, constrained({"regex": "q"}, max_tokens=1))  # which asks for no draft
+        wait_until(lambda: Preload in kinds)

@@ -4,8 +4,6 @@ import secrets
 import string
 from dataclasses import dataclass
 
-BLANKS = " \t\r\n"
-
 
 @dataclass(frozen=True)
 class CallFormat:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache
 
-from outrider.cluster.chat.formats import BLANKS, CallFormat, new_call_id
+from outrider.cluster.chat.formats import CallFormat, new_call_id
 from outrider.cluster.chat.markers import Markers
 from outrider.outputs import Delta, ToolCallDelta
-from outrider.sched.grammar.spec import THINK_END, THINK_START, Reasoning
+from outrider.sched.grammar.spec import BLANKS, THINK_END, THINK_START, Reasoning
 
 _THINK_START = Markers([THINK_START])
 _IN_ARGUMENTS = Markers('{}"')

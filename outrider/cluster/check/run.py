@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from transformers.utils import logging as transformers_logging
 
@@ -20,7 +20,6 @@ from outrider.cluster.check.suite import CHECKS
 from outrider.devices import FAMILIES
 from outrider.errors import OutriderError
 
-Result = TypeVar("Result")
 Json = dict[str, Any]
 
 _REPORTED_PACKAGES = ("torch", "transformers", "numpy", "numba")
@@ -31,7 +30,7 @@ def versions() -> dict[str, str]:
     return {name: importlib.metadata.version(name) for name in _REPORTED_PACKAGES}
 
 
-def apart(work: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+def apart[Result](work: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
     """In a new process, since a card and its memory stay with a process until that ends."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _quieten) as pool:
         return pool.submit(work, *arguments, **options).result()

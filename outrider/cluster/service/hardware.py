@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -14,8 +14,6 @@ from outrider.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-Part = TypeVar("Part", bound=BaseModel)
-Role = TypeVar("Role", bound=RoleConfig)
 
 _SHARE = "gpu_memory_utilization"
 
@@ -94,7 +92,7 @@ def _has_own_place(role: RoleConfig) -> bool:
     return bool(role.labels or role.resources)
 
 
-def _changed(part: Part, **values: Any) -> Part:
+def _changed[Part: BaseModel](part: Part, **values: Any) -> Part:
     return part.model_copy(update=values)
 
 
@@ -115,7 +113,7 @@ def _suits(node: Node, role: RoleConfig) -> bool:
     return has_resources and role.labels.items() <= node.labels.items()
 
 
-def _on_device(role: Role, name: str, device: str, cluster: Cluster) -> Role:
+def _on_device[Role: RoleConfig](role: Role, name: str, device: str, cluster: Cluster) -> Role:
     if device == "auto":
         device = _find_device(role, cluster)
     if cluster is None and (obstacle := FAMILIES[device].find_obstacle()):
@@ -129,7 +127,9 @@ def _family_of(role: RoleConfig) -> Family:
     return FAMILIES[role.device or HOST]
 
 
-def _with_cards(role: Role, name: str, beside: Sequence[RoleConfig], num_shards: int, cluster: Cluster) -> Role:
+def _with_cards[Role: RoleConfig](
+    role: Role, name: str, beside: Sequence[RoleConfig], num_shards: int, cluster: Cluster
+) -> Role:
     """`beside` are the roles in the same process."""
     family = _family_of(role)
     if not family.resource:
@@ -145,7 +145,7 @@ def _with_cards(role: Role, name: str, beside: Sequence[RoleConfig], num_shards:
     return _changed(role, resources=role.resources | {family.resource: num_shards * per_shard})
 
 
-def _with_memory_share(role: Role, owner: RoleConfig) -> Role:
+def _with_memory_share[Role: RoleConfig](role: Role, owner: RoleConfig) -> Role:
     """The share is that of a process, and `owner` is the role that reserves its card."""
     family = _family_of(role)
     if not family.memory_share or _SHARE in role.device_options:

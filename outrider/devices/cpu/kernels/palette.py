@@ -5,10 +5,10 @@ block has a palette of 16 high bytes, then for each two steps their low bytes an
 block with more high bytes stays whole, elsewhere, and its palette holds its address.
 """
 
-import numba
 import numpy as np
 
 from outrider.devices.cpu.kernels.compiling import cached
+from outrider.models.kernel_cache import cached_jit
 
 PALETTE_BYTES = 16
 STEP_PAIR_BYTES = 3 * 64
@@ -22,7 +22,7 @@ WEIGHT_OF_BYTE = np.array(
 )
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@cached_jit
 @cached
 def compress(blocks: np.ndarray, out: np.ndarray) -> None:
     """uint16 [blocks, 1024] -> uint8 [blocks, BLOCK_BYTES]. It marks those that must go elsewhere."""

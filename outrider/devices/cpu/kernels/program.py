@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numba
 import numpy as np
 
 from outrider.devices.cpu.kernels.compiling import Kernel, cached
 from outrider.devices.cpu.kernels.formats import LINE
 from outrider.devices.cpu.kernels.native import atomic_increment, atomic_read, call_kernel, pause, yield_core
+from outrider.models.kernel_cache import cached_jit
 
 _SPINS_BEFORE_YIELDING = 200
 
@@ -50,7 +50,7 @@ class Program:
         )
 
 
-@numba.njit(nogil=True, cache=True)
+@cached_jit
 @cached
 def _work(tasks: np.ndarray, counters: np.ndarray, scratch: np.ndarray) -> None:
     """Takes tasks in order until none is left, and returns when all are done.

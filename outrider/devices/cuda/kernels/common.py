@@ -6,6 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
+from outrider.devices.cuda.kernel_cache import use_checked_cache
+
+use_checked_cache()
+
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:

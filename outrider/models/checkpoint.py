@@ -26,11 +26,16 @@ class Checkpoint(msgspec.Struct, frozen=True):
         from huggingface_hub import hf_hub_download
 
         folder = Path(name).expanduser()
+        if name.endswith(".gguf"):
+            raise ConfigError(
+                f"{name} is a GGUF file, which Outrider cannot read: use the model's safetensors checkpoint"
+            )
         if folder.is_dir():
             with _reading(folder):
-                has_config = any(path.name == "config.json" for path in folder.iterdir())
-            if not has_config:
-                raise ConfigError(f"the model folder {name!r} has no config.json")
+                names = {path.name for path in folder.iterdir()}
+            if "config.json" not in names:
+                advice = ": merge this adapter into its base model" if "adapter_config.json" in names else ""
+                raise ConfigError(f"the model folder {name!r} has no config.json{advice}")
             return cls(str(folder.resolve()), digest=_sample_digest(folder))
         try:
             config_file = hf_hub_download(name, "config.json", revision=revision)
@@ -52,7 +57,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
         with _reading(Path(self.source)) as paths:
             for path in paths:
                 with path.open("rb") as file:
-                    hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value]
+                    hashlib.file_digest(file, lambda: digest)
         return digest.hexdigest()
 
     def file_versions(self) -> list[tuple[int, int]]:

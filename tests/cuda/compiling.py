@@ -12,6 +12,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from outrider.devices.cuda import cache
 from outrider.devices.cuda.backend import CudaBackend
 from outrider.devices.cuda.kernels import common, matmul, rowwise
 from outrider.models.backend import AttentionSpec
@@ -37,9 +38,9 @@ def use_products(num_rows, dtype):
     for int8 in (False, True):
         backend = CudaBackend(META, dtype, int8)
         backend.linear(empty(4096, 4096, dtype=dtype), empty(4096) if int8 else None).parts(empty(num_rows, 4096))
-    cache = backend.new_cache([AttentionSpec(32, 8, 128, 0.1, 4096, 50.0)], 9000 + num_rows, 1 << 17)
+    kv_cache = backend.new_cache([AttentionSpec(32, 8, 128, 0.1, 4096, 50.0)], 9000 + num_rows, 1 << 17)
     norm, angles = backend.norm(empty(128), None, 1e-5, False), empty(1 << 17, 128)
-    cache.attend_parts(0, empty(num_rows, 4, 6144), dtype, (norm, norm), (angles, angles))
+    kv_cache.attend_parts(0, empty(num_rows, 4, 6144), dtype, (norm, norm), (angles, angles))
 
 
 def use_others(num_rows, dtype):
@@ -72,10 +73,15 @@ def compile_for(card, dtype, *uses):
         for num_rows, use in itertools.product(row_counts, uses):
             use(num_rows, dtype)
 
-    with MetaCard(), launches_go_to(compile_), mock.patch.object(matmul, "_tiles_agree"):
-        run(3, 70)
+    with (
+        MetaCard(),
+        launches_go_to(compile_),
+        mock.patch.object(matmul, "_sums_alike"),
+        mock.patch.object(cache, "_sums_alike"),
+    ):
+        run(3, 70, 600)
         first = dict(found)
-        run(1, 16, 17, 256)
+        run(1, 16, 17, 256, 700)
     return {"kernels": list(first.values()), "num_recompiled": len(found) - len(first)}
 
 

@@ -30,7 +30,10 @@ def test_every_kernel_compiles_once_and_fits(report, card):
     assert {kernel["name"] for kernel in kernels} == KERNELS
     for kernel in kernels:
         if kernel["name"] in ("_multiply", "attend"):
-            assert len(kernel["matrix_instructions"]) == 1 and (kernel["copies_ahead"] or card == "gfx942"), kernel
+            # Hopper's instruction names its tile's width, which differs between attention's two products.
+            num_kinds = 2 if (card, kernel["name"]) == ("sm_90", "attend") else 1
+            assert len(kernel["matrix_instructions"]) == num_kinds, kernel
+            assert kernel["copies_ahead"] or card == "gfx942", kernel
 
 
 def test_float32_is_never_tf32(report):

@@ -45,14 +45,25 @@ def test_linear(stored, dtype, depth, int8):
     assert torch.equal(linear(strided(x)[17:]), parts[17:].sum(1))
 
 
+@pytest.mark.parametrize(("dtype", "int8"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)])
+def test_a_long_batch_adds_its_parts_itself_with_the_same_bits(dtype, int8, monkeypatch):
+    if DEVICE.type == "cpu":  # the interpreter sums a whole step at once, where a card takes 16 inputs at a time
+        monkeypatch.setattr(matmul, "_LARGE", matmul._LARGE._replace(outputs=32, step_divisor=1))
+    depth = 12 * matmul.inputs_per_step(dtype) - 5
+    linear = CudaBackend(DEVICE, dtype, int8).linear(torch.randn(20, depth).to(dtype), torch.randn(20))
+    x = torch.randn(matmul._MIN_LARGE_ROWS, depth, device=DEVICE)
+    assert (linear.parts(x[-2:]).shape[1], linear.parts(x).shape[1]) == (3, 1)
+    assert torch.equal(linear(x)[-2:], linear(x[-2:]))
+
+
 def test_a_card_whose_tiles_sum_differently_gets_only_the_small_one():
     linear, x, grids = CUDA.linear(torch.randn(8, 8), None), torch.randn(64, 8, device=DEVICE), []
-    matmul._tiles_agree.cache_clear()
-    with mock.patch.object(matmul, "_multiply_in_tiles", lambda *arguments: torch.tensor(arguments[-1])):
-        assert not matmul._tiles_agree(x.device, x.dtype, x.dtype)
+    matmul._sums_alike.cache_clear()
+    with mock.patch.object(matmul, "_multiply_in_tiles", lambda *arguments: torch.tensor([[arguments[-1].rows]])):
+        assert not matmul._sums_alike(matmul._MEDIUM, x.device, x.dtype, x.dtype)
     with launches_go_to(lambda _, grid, *__: grids.append(grid)):
         linear(x)
-    matmul._tiles_agree.cache_clear()
+    matmul._sums_alike.cache_clear()
     assert grids == [(4, 1, 1)]
 
 
@@ -100,6 +111,8 @@ def test_attention_over_a_tree_has_the_bits_of_a_chain(trunk, window, softcap, d
     cache, reference = (filled_cache(backend, spec, old, blocks + spare) for backend in (cuda, CPU))
     rows = new.roll(1, 0)
     together = attend(cuda, cache, spans, rows)
+    in_one_program = cache.attend_parts(1, rows.to(DEVICE).flatten(1)[:, None], torch.float32, is_long=True)
+    assert torch.equal(in_one_program.cpu().view(together.shape), together)
     assert_close(together, attend(CPU, reference, spans, rows), atol=2e-6 if dtype == torch.float32 else 1e-2, rtol=0)
 
     def address(row):

@@ -1,5 +1,6 @@
 """The paged key-value cache."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ import triton
 from torch import Tensor
 
 from outrider.devices.cuda.kernels import attention
-from outrider.devices.cuda.kernels.common import launch
+from outrider.devices.cuda.kernels.common import launch_early
 from outrider.devices.cuda.layers import Norm, as_rows
 from outrider.devices.cuda.tables import Table, upload
 from outrider.models.backend import AttentionSpec
@@ -17,7 +18,8 @@ from outrider.sched.blocks import slot_address
 
 BLOCK_SIZE: int = attention.BLOCK_SIZE.value
 _NUM_SPLITS: int = attention.NUM_SPLITS.value
-_LANES = 32  # queries in a tile: eight rows, if four heads share a key
+_LANES = 64  # queries in a tile: sixteen rows, if four heads share a key
+_MIN_LONG_ROWS = 513  # from which one program computes all splits of a bundle
 _TILE_BYTES = 1 << 14  # of keys
 _MAX_SIDE_BY_SIDE = 32  # bundles; a grid for every row would mostly start programs that have no work
 _VALUES_PER_PROGRAM = 512
@@ -85,9 +87,12 @@ class CudaCache:
         dtype: torch.dtype,
         norms: tuple[Norm, Norm] | None = None,
         rotations: tuple[Tensor, Tensor] | None = None,
+        is_long: bool | None = None,
     ) -> Tensor:
         """[rows, parts, queries + keys + values] -> [rows, queries]. The norms are of each query and each key."""
         spec, pages, table = self.layers[layer], self._pages[layer], self.table.words
+        if is_long is None:
+            is_long = len(parts) >= _MIN_LONG_ROWS and _sums_alike(spec, pages.device, pages.dtype, self._lanes)
         (num_rows, num_parts, _), (_, num_slots, page_width) = parts.shape, pages.shape
         padded = max(16, triton.next_power_of_2(spec.head_size))
         heads = max(1, _VALUES_PER_PROGRAM // padded)
@@ -99,23 +104,42 @@ class CudaCache:
         grid = (num_rows, triton.cdiv(spec.num_heads + 2 * spec.num_kv_heads, heads))
         arguments = (parts, *gains, *(rotations or (None, None)), table, queries, pages, num_slots, float(epsilon))
         num_rotated = rotations[0].shape[1] if rotations else 0
-        launch(attention.remember, grid, *arguments, num_parts, num_rotated, *shape, heads, padded)
+        launch_early(attention.remember, grid, *arguments, num_parts, num_rotated, *shape, heads, padded)
+
+        out = parts.new_empty((num_rows, spec.num_heads * spec.head_size), dtype=dtype)
+        options = (num_slots, float(spec.scale), spec.window or 0, spec.softcap or 0, *shape, self._lanes, keys, padded)
+        if is_long:
+            bundles = (triton.cdiv(num_rows, self._bundle_size), spec.num_kv_heads)
+            launch_early(attention.attend, bundles, queries, pages, table, None, None, out, *options, num_stages=2)
+            return out
 
         sums, weights = (parts.new_empty((num_rows, spec.num_heads, _NUM_SPLITS, width)) for width in (padded, 2))
         num_splits = min(_NUM_SPLITS, triton.cdiv(self._max_slots, keys))  # the others would never get a tile
         splits = (min(num_rows, _MAX_SIDE_BY_SIDE), spec.num_kv_heads, num_splits)
-        options = (float(spec.scale), spec.window or 0, spec.softcap or 0, *shape, self._lanes, keys, padded)
-        launch(attention.attend, splits, queries, pages, table, sums, weights, num_slots, *options, num_stages=2)
-
-        out = parts.new_empty((num_rows, spec.num_heads * spec.head_size), dtype=dtype)
+        launch_early(attention.attend, splits, queries, pages, table, sums, weights, None, *options, num_stages=2)
         grid = (num_rows, triton.cdiv(spec.num_heads, heads))
-        launch(attention.merge, grid, sums, weights, table, out, spec.num_heads, spec.head_size, heads, keys, padded)
+        launch_early(
+            attention.merge, grid, sums, weights, table, out, spec.num_heads, spec.head_size, heads, keys, padded
+        )
         return out
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         if moves:
             sources, targets = upload(np.array(collapse_moves(moves)), self._memory.device)
             self._memory.index_copy_(1, targets, self._memory.index_select(1, sources))
+
+
+@functools.cache
+def _sums_alike(spec: AttentionSpec, device: torch.device, dtype: torch.dtype, lanes: int) -> bool:
+    """Whether the compiler gave both forms of the kernel one order of sums, which it does not promise."""
+    num_blocks, width = 5, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
+    num_rows = num_blocks * BLOCK_SIZE
+    cache = CudaCache(device, dtype, [spec], num_blocks, num_rows)
+    cache._lanes = lanes
+    cache.begin(FlatBatch([Span([0] * num_rows, 0, range(num_blocks), ())]))
+    parts = torch.randn(num_rows, 1, width, generator=torch.Generator().manual_seed(0)).to(device)
+    short, long = (cache.attend_parts(0, parts, torch.float32, is_long=each).cpu() for each in (False, True))
+    return torch.equal(short, long)
 
 
 def _paths(span: Span) -> tuple[int, dict[int, list[int]]]:

@@ -65,6 +65,7 @@ class FusedPass:
     def _record(self) -> None:
         self._begin(FlatBatch([]))
         self._graphs = None  # frees their memory first
+        self._decode(self._max_rows)  # compiles the kernels for long batches, which have no graph
         self._graphs = Graphs(self._decode, self._max_rows)
         self._recorded = [table.words for table in self._tables]
 

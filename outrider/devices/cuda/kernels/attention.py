@@ -2,7 +2,8 @@
 
 Keys are read in tiles of positions, not of slots, so a row's ancestors fill the same columns wherever they lie.
 Tile t goes to split t mod NUM_SPLITS, which spreads even one row over the card in a way that only its position
-decides. A tile that a row cannot see leaves the row's sums exactly as they were.
+decides. A tile that a row cannot see leaves the row's sums exactly as they were. The splits are then folded together in
+order: by `merge`, or in a long batch, which fills the card anyway, by the one program that computes them all.
 
 The table of a pass is int32: the numbers of rows and of bundles, where the bundles start, and then ROW_FIELDS for each
 row: its position, its cache address, and where its path starts. A path gives a slot for each position from the
@@ -13,7 +14,7 @@ row, its number of rows, its lowest and highest position, the trunk's length, an
 import triton
 import triton.language as tl
 
-from outrider.devices.cuda.kernels.common import INFINITY, dot, load_sum, narrow, tanh
+from outrider.devices.cuda.kernels.common import INFINITY, await_inputs, dot, load_sum, narrow, tanh
 
 BLOCK_SIZE = tl.constexpr(32)
 NUM_SPLITS = tl.constexpr(16)
@@ -43,6 +44,7 @@ def remember(
     PADDED: tl.constexpr,
 ) -> None:
     """Normalises and rotates a row's queries and keys, and stores its keys and values."""
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(table):
         record = table + HEADER + ROW_FIELDS * row
@@ -88,6 +90,7 @@ def attend(
     table: tl.tensor,
     sums: tl.tensor,
     weights: tl.tensor,
+    out: tl.tensor,
     num_slots: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
@@ -100,61 +103,74 @@ def attend(
     KEYS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """For one split: the weighted sum of values, and in `weights` the best score and the sum of the weights."""
+    """For one split: the weighted sum of values, and in `weights` the best score and the sum of the weights.
+
+    Given `out` in place of those two, it computes all splits and writes the result there.
+    """
+    await_inputs()
     GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
-    kv_head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
+    kv_head, own_split = tl.program_id(1).to(tl.int64), tl.program_id(2)
     lanes, columns = tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
     members = lanes // GROUP
     keys, values = pages + kv_head * num_slots * PAGE_WIDTH, pages + (NUM_KV_HEADS + kv_head) * num_slots * PAGE_WIDTH
-    for index in range(tl.program_id(0), tl.load(table + 1), tl.num_programs(0)):
-        bundle = table + tl.load(table + 2) + BUNDLE_FIELDS * index
+    num_bundles = tl.load(table + 1)
+    for index in range(tl.program_id(0), num_bundles, tl.num_programs(0)):
+        bundle = table + tl.load(table + 2) + BUNDLE_FIELDS * (num_bundles - 1 - index)  # a prompt's longest first
         highest = tl.load(bundle + 3)
-        if split * KEYS <= highest:
+        if own_split * KEYS <= highest:
             first_row, count, trunk = tl.load(bundle), tl.load(bundle + 1), tl.load(bundle + 4)
             blocks, records = table + tl.load(bundle + 5), table + HEADER + ROW_FIELDS * first_row
             is_used = members < count
             positions = tl.load(records + ROW_FIELDS * members, is_used, -1)[:, None]
             heads = (first_row + members).to(tl.int64) * NUM_HEADS + kv_head * GROUP + lanes % GROUP
-            q = tl.load(queries + heads[:, None] * SIZE + columns, is_used[:, None] & (columns < SIZE), 0.0)
-
-            # In rounds of NUM_SPLITS tiles. A tile past the trunk is read once for each row, along that row's path.
+            is_query = is_used[:, None] & (columns < SIZE)
+            q = tl.load(queries + heads[:, None] * SIZE + columns, is_query, 0.0)
             oldest = tl.maximum(tl.load(bundle + 2) + 1 - WINDOW, 0) if WINDOW else 0
-            first = (oldest // KEYS - split + NUM_SPLITS - 1) // NUM_SPLITS
-            end = (highest // KEYS - split) // NUM_SPLITS + 1
-            fork = tl.where(highest < trunk, end, (trunk // KEYS - split + NUM_SPLITS - 1) // NUM_SPLITS)
-            num_shared = tl.maximum(fork - first, 0)
-            best, weight = tl.full((LANES,), _NO_SCORE, tl.float32), tl.full((LANES,), 0.0, tl.float32)
-            total = tl.full((LANES, PADDED), 0.0, tl.float32)
-            for step in range(num_shared + (end - first - num_shared) * count):
-                is_shared, beyond = step < num_shared, tl.maximum(step - num_shared, 0)
-                owner = beyond % count
-                tile = (first + tl.minimum(step, num_shared) + beyond // count) * NUM_SPLITS + split
-                seen = tile * KEYS + tl.arange(0, KEYS)
-                exists = seen <= tl.where(is_shared, highest, tl.load(records + ROW_FIELDS * owner))
-                path = table + tl.load(records + ROW_FIELDS * owner + 2)
-                slots = tl.where(seen < trunk, seen, tl.load(path + (seen - trunk), exists & (seen >= trunk), 0))
-                addresses = tl.load(blocks + slots // BLOCK_SIZE, exists, 0) * BLOCK_SIZE + slots % BLOCK_SIZE
-                places = addresses.to(tl.int64)[:, None] * PAGE_WIDTH + columns
-                inside = exists[:, None] & (columns < SIZE)
-                k, v = tl.load(keys + places, inside, 0.0), tl.load(values + places, inside, 0.0)
+            all_best, all_weight, all_total = _nothing(LANES, PADDED)
+            num_splits = 1 if out is None else tl.minimum(highest // KEYS + 1, NUM_SPLITS)
+            for offset in range(num_splits):
+                # In rounds of NUM_SPLITS tiles. A tile past the trunk is read once for each row, along its path.
+                split = own_split + offset
+                first = (oldest // KEYS - split + NUM_SPLITS - 1) // NUM_SPLITS
+                end = (highest // KEYS - split) // NUM_SPLITS + 1
+                fork = tl.where(highest < trunk, end, (trunk // KEYS - split + NUM_SPLITS - 1) // NUM_SPLITS)
+                num_shared = tl.maximum(fork - first, 0)
+                best, weight, total = _nothing(LANES, PADDED)
+                for step in range(num_shared + (end - first - num_shared) * count):
+                    is_shared, beyond = step < num_shared, tl.maximum(step - num_shared, 0)
+                    owner = beyond % count
+                    tile = (first + tl.minimum(step, num_shared) + beyond // count) * NUM_SPLITS + split
+                    seen = tile * KEYS + tl.arange(0, KEYS)
+                    exists = seen <= tl.where(is_shared, highest, tl.load(records + ROW_FIELDS * owner))
+                    path = table + tl.load(records + ROW_FIELDS * owner + 2)
+                    slots = tl.where(seen < trunk, seen, tl.load(path + (seen - trunk), exists & (seen >= trunk), 0))
+                    addresses = tl.load(blocks + slots // BLOCK_SIZE, exists, 0) * BLOCK_SIZE + slots % BLOCK_SIZE
+                    places = addresses.to(tl.int64)[:, None] * PAGE_WIDTH + columns
+                    inside = exists[:, None] & (columns < SIZE)
+                    k, v = tl.load(keys + places, inside, 0.0), tl.load(values + places, inside, 0.0)
 
-                scores = dot(q, tl.trans(k), tl.full((LANES, KEYS), 0.0, tl.float32)) * scale
-                if SOFTCAP > 0:
-                    scores = tanh(scores / SOFTCAP) * SOFTCAP
-                is_visible = (seen[None, :] <= positions) & (is_shared | (members == owner))[:, None]
-                if WINDOW:
-                    is_visible &= seen[None, :] > positions - WINDOW
-                scores = tl.where(is_visible, scores, -INFINITY)
-                new_best = tl.maximum(best, tl.max(scores, 1))
-                fading = tl.where(new_best == best, 1.0, tl.exp(best - new_best))
-                shares = tl.exp(scores - new_best[:, None])
-                best, weight = new_best, weight * fading + tl.sum(shares, 1)
-                total = dot(narrow(shares, v.dtype), v, total * fading[:, None])
+                    scores = dot(q, tl.trans(k), tl.full((LANES, KEYS), 0.0, tl.float32)) * scale
+                    if SOFTCAP > 0:
+                        scores = tanh(scores / SOFTCAP) * SOFTCAP
+                    is_visible = (seen[None, :] <= positions) & (is_shared | (members == owner))[:, None]
+                    if WINDOW:
+                        is_visible &= seen[None, :] > positions - WINDOW
+                    scores = tl.where(is_visible, scores, -INFINITY)
+                    new_best = tl.maximum(best, tl.max(scores, 1))
+                    fading = _fading(best, new_best)
+                    shares = tl.exp(scores - new_best[:, None])
+                    best, weight = new_best, weight * fading + tl.sum(shares, 1)
+                    total = dot(narrow(shares, v.dtype), v, total * fading[:, None])
 
-            results = heads * NUM_SPLITS + split
-            tl.store(sums + results[:, None] * PADDED + columns, total, is_used[:, None])
-            tl.store(weights + 2 * results, best, is_used)
-            tl.store(weights + 2 * results + 1, weight, is_used)
+                if out is None:
+                    results = heads * NUM_SPLITS + split
+                    tl.store(sums + results[:, None] * PADDED + columns, total, is_used[:, None])
+                    tl.store(weights + 2 * results, best, is_used)
+                    tl.store(weights + 2 * results + 1, weight, is_used)
+                else:
+                    all_best, all_weight, all_total = _fold(all_best, all_weight, all_total, best, weight, total)
+            if out is not None:
+                tl.store(out + heads[:, None] * SIZE + columns, _mean(all_total, all_weight, out), is_query)
 
 
 @triton.jit
@@ -170,15 +186,50 @@ def merge(
     PADDED: tl.constexpr,
 ) -> None:
     """Joins the splits of a row. A row that only pads the batch gets zeros."""
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(table + HEADER + ROW_FIELDS * row, row < tl.load(table), -1)
-    heads, columns = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, PADDED)
-    splits = tl.arange(0, NUM_SPLITS)[None, :]
-    results, exists = (row * NUM_HEADS + heads) * NUM_SPLITS + splits, (heads < NUM_HEADS) & (splits * KEYS <= position)
-    best = tl.load(weights + 2 * results, exists, _NO_SCORE)
-    shares = tl.exp(best - tl.max(best, 1)[:, None])
-    weight = tl.sum(shares * tl.load(weights + 2 * results + 1, exists, 0.0), 1)[:, None]
-    totals = tl.load(sums + results[:, :, None] * PADDED + columns[None, None, :], exists[:, :, None], 0.0)
-    x = tl.sum(totals * shares[:, :, None], 1) / tl.where(weight == 0, 1.0, weight)
-    inside = (heads < NUM_HEADS) & (columns[None, :] < SIZE)
-    tl.store(out + (row * NUM_HEADS + heads) * SIZE + columns[None, :], narrow(x, out.dtype.element_ty), inside)
+    heads, columns = tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, PADDED)[None, :]
+    all_best, all_weight, all_total = _nothing(HEADS, PADDED)
+    for split in tl.static_range(NUM_SPLITS):
+        results = (row * NUM_HEADS + heads) * NUM_SPLITS + split
+        exists = tl.where(heads < NUM_HEADS, position, -1) >= split * KEYS
+        best, weight = (
+            tl.load(weights + 2 * results, exists, _NO_SCORE),
+            tl.load(weights + 2 * results + 1, exists, 0.0),
+        )
+        total = tl.load(sums + results[:, None] * PADDED + columns, exists[:, None], 0.0)
+        all_best, all_weight, all_total = _fold(all_best, all_weight, all_total, best, weight, total)
+    inside = (heads < NUM_HEADS)[:, None] & (columns < SIZE)
+    tl.store(out + (row * NUM_HEADS + heads[:, None]) * SIZE + columns, _mean(all_total, all_weight, out), inside)
+
+
+@triton.jit
+def _nothing(COUNT: tl.constexpr, PADDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The best score, the weight and the weighted sum before any key."""
+    zeros = tl.full((COUNT,), 0.0, tl.float32)
+    return zeros + _NO_SCORE, zeros, tl.full((COUNT, PADDED), 0.0, tl.float32)
+
+
+@triton.jit
+def _fading(best: tl.tensor, new_best: tl.tensor) -> tl.tensor:
+    return tl.where(new_best == best, 1.0, tl.exp(best - new_best))
+
+
+@triton.jit
+def _fold(
+    all_best: tl.tensor,
+    all_weight: tl.tensor,
+    all_total: tl.tensor,
+    best: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    new_best = tl.maximum(all_best, best)
+    old, new = _fading(all_best, new_best), _fading(best, new_best)
+    return new_best, all_weight * old + weight * new, all_total * old[:, None] + total * new[:, None]
+
+
+@triton.jit
+def _mean(total: tl.tensor, weight: tl.tensor, out: tl.tensor) -> tl.tensor:
+    return narrow(total * (1.0 / tl.where(weight == 0, 1.0, weight))[:, None], out.dtype.element_ty)

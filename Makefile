@@ -32,7 +32,7 @@ test-slow: $(INSTALLED)-dev
 # Gaudi's and the AI100's stand-ins, on the Python and the oldest libraries that their vendors' stacks have.
 test-vendors:
 	$(MAKE) install VENV=.tools/vendors PYTHON_VERSION=3.12 REQUIREMENTS='-r .ci/vendor-requirements.txt'
-	.tools/vendors/bin/pytest $(PYTEST_FLAGS) tests/hpu tests/qaic
+	.tools/vendors/bin/pytest $(PYTEST_FLAGS) tests/devices/hpu tests/devices/qaic
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

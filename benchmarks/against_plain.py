@@ -44,7 +44,7 @@ def ask(llm, batch):
     salts = (uuid.uuid4().hex for _ in batch)
     prompts = [
         Chat(messages=[{"role": "user", "content": text}], cache_salt=salt)
-        if llm.info.card.chat_templates
+        if llm.info.model_info.chat_templates
         else {"prompt": text, "cache_salt": salt}
         for text, salt in zip(batch, salts, strict=True)
     ]

@@ -20,10 +20,10 @@ from rich.console import Console
 from rich.table import Table
 
 from outrider import LLM, Chat, SamplingParams
-from outrider.cluster.api.app import create_app
-from outrider.cluster.batch.backlog import Shard
-from outrider.cluster.batch.job import Job
-from outrider.cluster.bench.workload import read_jobs
+from outrider.batch.backlog import Shard
+from outrider.batch.job import Job
+from outrider.bench.workload import read_jobs
+from outrider.server.app import create_app
 
 TLS = ssl.create_default_context()  # unused, but each client would otherwise spend its time making one
 NOTE = {"type": "object", "properties": {"note": {"type": "string", "minLength": 300}}, "required": ["note"]}

@@ -7,12 +7,12 @@ import uuid
 from pathlib import Path
 
 from outrider import LLM, Chat, SamplingParams
-from outrider.cluster.check.scripted import cheap_rows
-from outrider.cluster.train.answers import choose_held_back, read_requests
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.loading import head_class
 from outrider.drafters.methods import LEARNED_METHODS
 from outrider.models.checkpoint import Checkpoint
+from outrider.training.answers import choose_held_back, read_requests
+from tests.support.engine import cheap_drafts
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
@@ -57,7 +57,7 @@ print(
 for drafter in args.drafters:
     files = Files(Checkpoint.resolve(drafter))
     method = next((name for name in LEARNED_METHODS if head_class(name).recognizes(files)), "draft_model")
-    with cheap_rows():
+    with cheap_drafts():
         six_rows = run({"model": drafter, "method": method, "num_speculative_tokens": 5})
     alone, mixed = run({"model": drafter, "method": method}, args.timed), run({"model": drafter}, args.timed)
     for outputs in (six_rows, alone, mixed):

@@ -10,11 +10,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from outrider import LLM, SamplingParams
-from outrider.actors.loading import load_runner
-from outrider.cluster.check.tiny import make_tokenizer
-from outrider.models.batch import Span
+from outrider.conformance.tiny import make_tokenizer
+from outrider.executor.loader import load_runner
+from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import Checkpoint, ModelSpec
-from outrider.sched.messages import StateUse
+from outrider.protocol.messages import StateUpdate
 
 PROMPT = list(range(2, 34))
 CONTEXT = 1024
@@ -80,9 +80,11 @@ def pass_seconds(folder: str, count: int) -> dict[int, float]:
     for step in range(count + 1):
         for slot, rows in enumerate(seconds):
             first, position = step * rows, max(0, (step - 1) * rows + 1)
-            state = StateUse(slot if step else None, position, slot, first + 1)
+            state = StateUpdate(slot if step else None, position, slot, first + 1)
             blocks = range(slot * num_blocks, (slot + 1) * num_blocks)
-            seconds[rows].append(timed(runner.forward, [Span(PROMPT[:rows], first, blocks, range(rows), state=state)]))
+            seconds[rows].append(
+                timed(runner.forward, [SequenceInput(PROMPT[:rows], first, blocks, range(rows), state=state)])
+            )
     return {rows: statistics.median(times[1:]) for rows, times in seconds.items()}
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 
-from outrider.actors.loading import load_runner
-from outrider.models.batch import Span
+from outrider.executor.loader import load_runner
+from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import Checkpoint, ModelSpec
 
 CHUNK = 512  # tokens, of which the second half is scored
@@ -22,12 +22,12 @@ runners = [
     load_runner(ModelSpec(Checkpoint.resolve(args.model), quantization=quantization, max_num_batched_tokens=CHUNK))
     for quantization in (None, "int8")
 ]
-tokens = Tokenizer.from_str(runners[0].card.tokenizer_json).encode(args.text.read_text(encoding="utf-8-sig")).ids
+tokens = Tokenizer.from_str(runners[0].model_info.tokenizer_json).encode(args.text.read_text(encoding="utf-8-sig")).ids
 losses, divergences, agreements = [], [], []
 for start in range(0, min(args.chunks, len(tokens) // CHUNK) * CHUNK, CHUNK):
     chunk, scored = tokens[start : start + CHUNK], range(CHUNK // 2, CHUNK - 1)
-    span = Span(chunk, 0, range(CHUNK // runners[0].capabilities.block_size), scored)
-    full, int8 = (torch.tensor(runner.forward([span])).log_softmax(-1) for runner in runners)
+    seq = SequenceInput(chunk, 0, range(CHUNK // runners[0].capabilities.block_size), scored)
+    full, int8 = (torch.tensor(runner.forward([seq])).log_softmax(-1) for runner in runners)
     losses.append(torch.stack([-x[range(len(scored)), chunk[CHUNK // 2 + 1 :]] for x in (full, int8)]))
     divergences.append((full.exp() * (full - int8)).sum(-1))
     agreements.append(full.argmax(-1) == int8.argmax(-1))

@@ -7,21 +7,21 @@ from collections import Counter, deque
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from outrider.actors.sampler import judge
-from outrider.sched import messages as m
+from outrider.actors.sampler import rejection_sample
+from outrider.model_info import ModelInfo
+from outrider.protocol import messages as m
+from outrider.protocol.draft import Draft
 from outrider.sched.context import SchedulerSpec
-from outrider.sched.draft import Draft
-from outrider.sched.model_card import ModelCard
 from outrider.sched.scheduler import Scheduler
 
 VOCAB_SIZE, RIGHT, WRONG = 70_000, 69_000, 69_001  # ids that take as many bytes as a large model's
 
 
-def card() -> ModelCard:
+def model_info() -> ModelInfo:
     pieces = [*pre_tokenizers.ByteLevel.alphabet(), *(f"t{index}" for index in range(256, VOCAB_SIZE))]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.decoder = decoders.ByteLevel()
-    return ModelCard(tokenizer.to_str(), {}, {}, VOCAB_SIZE, 4096, (0,), {})
+    return ModelInfo(tokenizer.to_str(), {}, {}, VOCAB_SIZE, 4096, (0,), {})
 
 
 class Simulation:
@@ -34,7 +34,7 @@ class Simulation:
         scorers = [f"scorer/{index}" for index in range(num_scorers)]
         spec = SchedulerSpec(scorers, max_num_batched_tokens=2048, num_speculative_tokens=draft_size, adaptive=False)
         self.scheduler = Scheduler(spec, lambda to, message: self.post(m.SCHEDULER, to, message))
-        ready = m.ScorerReady(card(), "weights", m.Capabilities("simulated", 32, True), 20_000, {1: 0.01})
+        ready = m.ScorerReady(model_info(), "weights", m.Capabilities("simulated", 32, True), 20_000, {1: 0.01})
         for scorer in scorers:
             self.post(scorer, m.SCHEDULER, ready)
         self.post("proposer/0", m.SCHEDULER, m.ProposerReady(["simulated"]))
@@ -66,14 +66,14 @@ class Simulation:
 
     def _answer(self, address: str, message: m.Message) -> None:
         match message:
-            case m.DraftCall():
+            case m.DraftBatch():
                 drafts = {item.update.key: self._draft(min(item.max_depth, message.max_size)) for item in message.items}
                 self.post(address, m.SCHEDULER, m.Drafts(message.step, drafts))
-            case m.ScoreCall():
+            case m.ScoreBatch():
                 self.post(address, m.SAMPLER, m.Scores(message.step, list(map(_scores, message.items)), m.Timing()))
             case m.Scores():
-                verdicts = [judge(item, self._random) for item in message.items]
-                self.post(address, m.SCHEDULER, m.Verdicts(message.step, verdicts, message.timing))
+                results = [rejection_sample(item, self._random) for item in message.items]
+                self.post(address, m.SCHEDULER, m.VerifyResults(message.step, results, message.timing))
             case m.ToClient():
                 self.num_tokens += sum(len(event.tokens) for event in message.events if isinstance(event, m.Progress))
 
@@ -81,9 +81,9 @@ class Simulation:
         return Draft(self._random.choices([RIGHT, WRONG], [7, 3], k=size), list(range(-1, size - 1)), [0] * size)
 
 
-def _scores(item: m.ScoreItem) -> m.ItemScores:
+def _scores(item: m.ScoreRequest) -> m.RequestScores:
     num_rows = len(item.draft) + 1 if item.end_position >= 32 else 0
-    return m.ItemScores(item.update.key, item.draft, dict.fromkeys(range(num_rows), m.RowScore(RIGHT)))
+    return m.RequestScores(item.update.key, item.draft, dict.fromkeys(range(num_rows), m.PositionScore(RIGHT)))
 
 
 def main() -> None:

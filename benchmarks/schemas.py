@@ -23,7 +23,7 @@ with LLM(args.model, placement="local", max_num_seqs=32) as llm:
         constraint = StructuredOutputsParams(json=schema)
         params = SamplingParams(temperature=0.7, seed=0, max_tokens=1024, structured_outputs=constraint)
         try:
-            generations.append(llm.preparer.prepare(Chat(messages=[{"role": "user", "content": ask}]), params))
+            generations.append(llm.input_processor.prepare(Chat(messages=[{"role": "user", "content": ask}]), params))
             schemas.append(schema)
         except InvalidRequestError as error:
             outcomes["refused"] += 1

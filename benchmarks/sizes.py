@@ -16,8 +16,8 @@ import psutil
 from starlette.testclient import TestClient
 
 from outrider import LLM, SamplingParams
-from outrider.cluster.api.app import create_app
-from outrider.cluster.check.tiny import save_model
+from outrider.conformance.tiny import save_model
+from outrider.server.app import create_app
 
 MAX_GROWTH, MAX_REFUSAL_SECONDS, MEMORY_CAP = 20, 3, 1 << 30
 STRING = {"type": "string"}

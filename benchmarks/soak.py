@@ -23,10 +23,10 @@ import psutil
 from benchmarks.soak_clients import MAX_MODEL_LEN, Clients
 from benchmarks.soak_processes import Processes
 from outrider import LLM
-from outrider.cluster.check.tiny import save_model
-from outrider.cluster.client.handle import Handle
-from outrider.cluster.service import remote
-from tests.api.support import running_server
+from outrider.client.handle import Handle
+from outrider.cluster import remote
+from outrider.conformance.tiny import save_model
+from tests.server.support import running_server
 from tests.support.cluster import Cluster, wait_until
 from tests.support.engine import is_idle, local
 from tests.support.faults import actors, inflict, whole

@@ -10,7 +10,7 @@ from typing import Any
 import httpx2
 
 from outrider import InvalidRequestError, SamplingParams, connect
-from outrider.cluster.client.handle import Handle
+from outrider.client.handle import Handle
 
 Json = dict[str, Any]
 

@@ -18,10 +18,10 @@ from pathlib import Path
 import aiohttp
 
 from outrider import LLM, Chat, SamplingParams
-from outrider.cluster.batch.backlog import Shard
-from outrider.cluster.batch.job import Job as BatchJob
-from outrider.cluster.bench import figures, targets, timing, workload
-from outrider.cluster.service import remote
+from outrider.batch.backlog import Shard
+from outrider.batch.job import Job as BatchJob
+from outrider.bench import figures, targets, timing, workload
+from outrider.cluster import remote
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")

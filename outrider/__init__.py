@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from outrider.cluster.chat import Chat as Chat
-    from outrider.cluster.config import Config as Config
-    from outrider.cluster.llm import LLM as LLM
-    from outrider.cluster.llm import connect as connect
+    from outrider.chat import Chat as Chat
+    from outrider.config import Config as Config
     from outrider.errors import ConfigError as ConfigError
     from outrider.errors import InvalidReplyError as InvalidReplyError
     from outrider.errors import InvalidRequestError as InvalidRequestError
     from outrider.errors import OutriderError as OutriderError
     from outrider.errors import OverloadedError as OverloadedError
     from outrider.errors import ServiceError as ServiceError
+    from outrider.llm import LLM as LLM
+    from outrider.llm import connect as connect
     from outrider.outputs import CompletionOutput as CompletionOutput
     from outrider.outputs import RequestOutput as RequestOutput
     from outrider.sampling_params import SamplingParams as SamplingParams
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that an actor or `outrider --help` pays only for what it needs.
 _EXPORTS = {
-    "cluster.chat": ["Chat"],
-    "cluster.config": ["Config"],
-    "cluster.llm": ["LLM", "connect"],
+    "chat": ["Chat"],
+    "config": ["Config"],
+    "llm": ["LLM", "connect"],
     "errors": [
         "ConfigError",
         "InvalidReplyError",

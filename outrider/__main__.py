@@ -1,3 +1,3 @@
-from outrider.cluster.cli import main
+from outrider.cli import main
 
 main()

@@ -2,10 +2,10 @@
 
 import copy
 import json
-import pickle
 import re
 from typing import Any, Self
 
+import cloudpickle
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
@@ -21,7 +21,7 @@ _PATH = r"[/?#]([\w.~!$&'()*+,;=:@/?#-]|%[0-9a-fA-F]{2})*"
 class ClassSchema(dict[str, Any]):
     """Equals pydantic's schema and is serialized as that, but remembers the class."""
 
-    model: type[BaseModel] | None
+    model: type[BaseModel]
     _narrowed: JsonSchemaValue
     _original: JsonSchemaValue
 
@@ -45,17 +45,19 @@ class ClassSchema(dict[str, Any]):
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        try:
-            pickle.dumps(self.model)
-        except (pickle.PicklingError, AttributeError):  # a class that cannot be imported stays behind
-            return vars(self) | {"model": None}
-        return vars(self)
+        """Plain pickle cannot take a class that is defined in a function or a notebook."""
+        return vars(self) | {"model": cloudpickle.dumps(self.model)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, model=cloudpickle.loads(state["model"]))
 
 
 class _NarrowSchemas(GenerateJsonSchema):
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
         """Only a number can be held to a range, and only a string to a count of digits."""
-        number = super().decimal_schema(schema)["anyOf"][0]
+        if "anyOf" not in (default := super().decimal_schema(schema)):  # the class asks for its serialized form
+            return default
+        number = default["anyOf"][0]
         max_digits, places = schema.get("max_digits"), schema.get("decimal_places")
         bounds = {key: bound for key, bound in number.items() if key != "type"}
         has_few_digits = max_digits is not None or places is not None

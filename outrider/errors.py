@@ -36,7 +36,7 @@ class ServiceError(OutriderError, RuntimeError):
     """The service failed, or is gone."""
 
 
-class ShardLostError(ServiceError):
+class RankLostError(ServiceError):
     """One shard of a model failed, so all of them have to be replaced."""
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from outrider.request_models import Params, at_most
 from outrider.structured_outputs import StructuredOutputsParams
+from outrider.validation import Params, at_most
 
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from outrider.class_schemas import ClassSchema
-from outrider.request_models import Items, Params
+from outrider.validation import Items, Params
 
 
 def _as_schema(value: object, validate: ValidatorFunctionWrapHandler) -> object:

@@ -22,14 +22,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # These take up to minutes, so they start first and the short files even out the processes at the end.
-_LONG_FILES = ("tests/failover/", "tests/deploy/test_entry", "tests/shards/test_engine", "tests/batch/test_ray_jobs")
-_LONG_FILES += (
-    "tests/pairs/",
-    "tests/examples/",
-    "tests/cluster/",
-    "tests/qaic/test_qaic_with",
-    "tests/cuda/",
-)
+_LONG_FILES = ("tests/cluster/", "tests/deploy/test_entry", "tests/executor/test_engine", "tests/batch/test_ray_jobs")
+_LONG_FILES += ("tests/e2e/test_every_pair", "tests/e2e/test_defaults", "tests/e2e/test_soak", "tests/examples/")
+_LONG_FILES += ("tests/devices/qaic/test_qaic_with", "tests/devices/cuda/")
 
 
 def pytest_configure(config):
@@ -70,7 +65,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared_compiler():
     """A module's local engines share their grammar workers, which take seconds to start. Gives their factory."""
-    from outrider.sched.grammar.compiler import GrammarCompiler
+    from outrider.grammar.compiler import GrammarCompiler
 
     compilers = {}
 
@@ -80,7 +75,7 @@ def shared_compiler():
             compilers[key] = GrammarCompiler(vocabulary, eos_ids)
         return mock.Mock(wraps=compilers[key], close=lambda: None)
 
-    with mock.patch("outrider.sched.constraints.GrammarCompiler", compiler_for):
+    with mock.patch("outrider.sched.grammar_jobs.GrammarCompiler", compiler_for):
         yield compiler_for
     for compiler in compilers.values():
         compiler.close()

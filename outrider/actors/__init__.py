@@ -1,1 +1,1 @@
-"""The four roles, and the hosts that run them in threads or Ray actors."""
+"""The proposer, scorer and sampler roles, and the hosts that run any role in a thread or a Ray actor."""

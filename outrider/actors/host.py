@@ -1,7 +1,7 @@
 """Runs roles on one thread, whether in the caller's process or in a Ray actor."""
 
+import functools
 import gc
-import importlib
 import logging
 import os
 import queue
@@ -12,19 +12,13 @@ from typing import Any, Protocol
 import msgspec
 import threadpoolctl
 
+from outrider.actors.sampler import Sampler
 from outrider.errors import Failure, OutriderError
-from outrider.sched import messages as m
+from outrider.protocol import messages as m
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
-# Imported on demand, so that each process loads only what its own roles need.
-_ROLE_CLASSES = {
-    "scheduler": ("outrider.sched.scheduler", "Scheduler"),
-    "proposer": ("outrider.actors.proposer", "Proposer"),
-    "scorer": ("outrider.actors.scorer", "Scorer"),
-    "sampler": ("outrider.actors.sampler", "Sampler"),
-}
 
 
 class Role(Protocol):
@@ -39,6 +33,23 @@ class RoleSpec(msgspec.Struct, frozen=True):
     address: str
     spec: Any
     device: str = "cpu"
+
+
+def _create_role(role: RoleSpec, send: m.Send) -> Role:
+    """Imported on demand, so that each process loads only what its own roles need."""
+    if role.address == m.SCHEDULER:
+        from outrider.sched.scheduler import Scheduler
+
+        return Scheduler(role.spec, send)
+    if role.address.startswith("proposer"):
+        from outrider.actors.proposer import Proposer
+
+        return Proposer(role.spec, send)
+    if role.address.startswith("scorer"):
+        from outrider.actors.scorer import Scorer
+
+        return Scorer(role.spec, send)
+    return Sampler(send)
 
 
 class Host:
@@ -128,9 +139,7 @@ class Host:
             self._guarded(envelope.to, self._roles[envelope.to].handle, envelope)
 
     def _start(self, address: str) -> None:
-        module, name = _ROLE_CLASSES[address.partition("/")[0]]
-        role_class, role = getattr(importlib.import_module(module), name), self._specs[address]
-        self._roles[address] = role_class(role.spec, lambda to, message: self._send(address, to, message))
+        self._roles[address] = _create_role(self._specs[address], functools.partial(self._send, address))
         self._announce(address)
 
     def _announce(self, address: str) -> None:

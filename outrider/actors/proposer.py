@@ -6,31 +6,31 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from outrider.actors.loading import load_head_runner, load_runner
-from outrider.drafters.base import DraftStream
-from outrider.drafters.features import FeatureInbox
-from outrider.drafters.growth import Grower
+from outrider.drafters.base import DraftRequestState
+from outrider.drafters.growth import TreeBuilder
+from outrider.drafters.hidden_states import HiddenStateInbox
 from outrider.drafters.methods import DrafterSpec, create_drafters
-from outrider.sched import messages as m
-from outrider.sched.grammar.loader import GrammarLoader
-from outrider.sched.model_card import ModelCard
-from outrider.sched.vocabulary import Vocabulary
+from outrider.executor.loader import load_head_runner, load_runner
+from outrider.grammar.loader import GrammarLoader
+from outrider.model_info import ModelInfo
+from outrider.protocol import messages as m
+from outrider.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 1.0  # seconds to wait for features, which are lost if their scorer dies
+_HIDDEN_STATES_TIMEOUT = 1.0  # seconds to wait for hidden states, which are lost if their scorer dies
 
 
 class Proposer:
     def __init__(self, spec: DrafterSpec, send: m.Send) -> None:
         self._send = send
         self._drafters = create_drafters(spec, load_runner, load_head_runner)
-        self._grower = Grower(self._drafters)
-        self._feature_reader = next((each for each in self._drafters if each.feature_need != "none"), None)
-        self._streams: dict[int, DraftStream] = {}
-        self._need: m.FeatureNeed = self._feature_reader.feature_need if self._feature_reader else "none"
-        self._features = FeatureInbox(self._need)
-        self._calls: deque[tuple[m.DraftCall, float]] = deque()  # each with the time when it stops waiting
+        self._builder = TreeBuilder(self._drafters)
+        self._draft_head = next((each for each in self._drafters if each.hidden_state_need != "none"), None)
+        self._requests: dict[int, DraftRequestState] = {}
+        self._need: m.HiddenStateNeed = self._draft_head.hidden_state_need if self._draft_head else "none"
+        self._hidden_states = HiddenStateInbox(self._need)
+        self._batches: deque[tuple[m.DraftBatch, float]] = deque()  # each with the time when it stops waiting
         self._background = ThreadPoolExecutor(1, "outrider-grammar-load")
         self._alarm: threading.Timer | None = None
         self._last_step = 0
@@ -38,38 +38,38 @@ class Proposer:
 
     def handle(self, envelope: m.Envelope) -> None:
         match envelope.message:
-            case m.ProposerSetup(card, first_step):
+            case m.ProposerSetup(model_info, first_step):
                 if not self._is_paired:
-                    self._pair_with(card)
-                self._features = FeatureInbox(self._need, first_step)
+                    self._pair_with(model_info)
+                self._hidden_states = HiddenStateInbox(self._need, first_step)
                 self._send(m.SCHEDULER, m.ProposerReady([drafter.name for drafter in self._drafters], self._need))
             case m.Reset():
-                self._calls.clear()
-                while self._streams:
-                    self._grower.forget(self._streams.popitem()[1])
+                self._batches.clear()
+                while self._requests:
+                    self._builder.forget(self._requests.popitem()[1])
             case m.Preload(updates):
                 for update in updates:
                     self._update(update)
-            case m.Features() as features:
-                self._features.receive(features)
-            case m.DraftCall() as call if call.step > self._last_step:
-                self._last_step = call.step
-                for item in call.items:
+            case m.HiddenStates() as hidden_states:
+                self._hidden_states.receive(hidden_states)
+            case m.DraftBatch() as batch if batch.step > self._last_step:
+                self._last_step = batch.step
+                for item in batch.items:
                     self._update(item.update)
-                if call.prices.is_free:  # a fixed draft length holds for every step, whatever it costs
-                    wait([grammar for item in call.items if (grammar := self._streams[item.update.key].grammar)])
-                self._calls.append((call, time.monotonic() + _PATIENCE))
-            case m.Tick():  # one pass for each, so that a call never waits for more than one
+                if batch.prices.is_free:  # a fixed draft length holds for every step, whatever it costs
+                    wait([grammar for item in batch.items if (grammar := self._requests[item.update.key].grammar)])
+                self._batches.append((batch, time.monotonic() + _HIDDEN_STATES_TIMEOUT))
+            case m.Tick():  # one pass for each, so that a batch never waits for more than one
                 self._is_ahead = self._draft_ahead()
                 if self._is_ahead:
                     self._send(envelope.to, m.Tick())
-            case m.Forget(updates):
+            case m.FinishedRequests(updates):
                 for update in updates:
-                    self._features.forget(update.key)
-                    if stream := self._streams.pop(update.key, None):
-                        stream.apply(update)
-                        self._grower.forget(stream)
-        self._answer_calls(envelope.to)
+                    self._hidden_states.forget(update.key)
+                    if request := self._requests.pop(update.key, None):
+                        request.apply(update)
+                        self._builder.forget(request)
+        self._answer_batches(envelope.to)
 
     def close(self) -> None:
         if self._alarm:
@@ -78,62 +78,64 @@ class Proposer:
         for drafter in self._drafters:
             drafter.close()
 
-    def _pair_with(self, card: ModelCard) -> None:
-        vocabulary = Vocabulary.from_card(card)
+    def _pair_with(self, model_info: ModelInfo) -> None:
+        vocabulary = Vocabulary.from_model_info(model_info)
         for drafter in self._drafters:
             drafter.pair_with(vocabulary)
-        self._grammars = GrammarLoader(vocabulary, card.eos_token_ids)
+        self._grammars = GrammarLoader(vocabulary, model_info.eos_token_ids)
         if any(drafter.costs for drafter in self._drafters):  # torch is loaded, so xgrammar adds little
             self._background.submit(lambda: self._grammars.compiler)
         self._is_paired = True
 
-    def _answer_calls(self, own_address: str) -> None:
+    def _answer_batches(self, own_address: str) -> None:
         if self._alarm:
             self._alarm.cancel()
-        while self._calls:
-            call, deadline = self._calls[0]
-            awaits = any(self._features.awaits(item.update.key, item.fed) for item in call.items)
+        while self._batches:
+            batch, deadline = self._batches[0]
+            awaits = any(self._hidden_states.awaits(item.update.key, item.hidden_states_sent) for item in batch.items)
             if awaits and (seconds := deadline - time.monotonic()) > 0:
                 self._alarm = threading.Timer(seconds, self._send, (own_address, m.Tick()))
                 self._alarm.start()
                 return
-            self._calls.popleft()
-            self._draft(call)
-            if call.ahead and not self._is_ahead:
+            self._batches.popleft()
+            self._draft(batch)
+            if batch.ahead and not self._is_ahead:
                 self._is_ahead = True
                 self._send(own_address, m.Tick())
 
-    def _draft(self, call: m.DraftCall) -> None:
-        items = {stream: item for item in call.items if (stream := self._streams.get(item.update.key))}
-        fed = {stream: item.fed for stream, item in items.items() if item.fed}
-        for stream, sent in fed.items():
-            stream.features = self._features[stream.key]
-            stream.features.drop_from(sent.end)
+    def _draft(self, batch: m.DraftBatch) -> None:
+        items = {request: item for item in batch.items if (request := self._requests.get(item.update.key))}
+        reading = {request: item.hidden_states_sent for request, item in items.items() if item.hidden_states_sent}
+        for request, sent in reading.items():
+            request.hidden_states = self._hidden_states[request.key]
+            request.hidden_states.drop_from(sent.end)
         try:
-            drafts = self._grower.grow(call, {each: item.max_depth for each, item in items.items() if each.catch_up()})
-            reading = {stream.key: self._reading(stream, sent) for stream, sent in fed.items()}
+            drafts = self._builder.grow(
+                batch, {each: item.max_depth for each, item in items.items() if each.catch_up()}
+            )
+            read = {request.key: self._drop_read(request, sent) for request, sent in reading.items()}
         except Exception:
             logger.exception("drafting failed, so this step goes without")
-            drafts, reading = {}, {}
-        self._send(m.SCHEDULER, m.Drafts(call.step, drafts, self._grower.ahead_hits, reading))
+            drafts, read = {}, {}
+        self._send(m.SCHEDULER, m.Drafts(batch.step, drafts, self._builder.ahead_hits, read))
 
     def _draft_ahead(self) -> bool:
         try:
-            return self._grower.draft_ahead()
+            return self._builder.draft_ahead()
         except Exception:
             logger.exception("drafting ahead failed")
             return False
 
-    def _reading(self, stream: DraftStream, fed: m.Fed) -> tuple[int, int | None]:
-        """Drops the features that were read. See `Drafts.reading`."""
-        assert self._feature_reader
-        rows, first = stream.features, self._feature_reader.first_unread(stream)
-        rows.drop_before(first)
-        first_lacking = rows.end if rows.start == first else first
-        return first, None if first_lacking == fed.end else first_lacking
+    def _drop_read(self, request: DraftRequestState, sent: m.HiddenStatesSent) -> m.HiddenStatesRead:
+        """Drops the hidden states that the draft head has read, and finds any that it lacks."""
+        assert self._draft_head
+        received, first = request.hidden_states, self._draft_head.first_uncomputed(request)
+        received.drop_before(first)
+        first_lacking = received.end if received.start == first else first
+        return m.HiddenStatesRead(first, resend_from=None if first_lacking == sent.end else first_lacking)
 
-    def _update(self, update: m.Update) -> None:
-        if join := update.join:
-            grammar = self._background.submit(self._grammars.load, join.grammar) if join.grammar else None
-            self._streams[update.key] = DraftStream(update.key, join, grammar)
-        self._streams[update.key].apply(update)
+    def _update(self, update: m.RequestUpdate) -> None:
+        if new_request := update.new_request:
+            grammar = self._background.submit(self._grammars.load, new_request.grammar) if new_request.grammar else None
+            self._requests[update.key] = DraftRequestState(update.key, new_request, grammar)
+        self._requests[update.key].apply(update)

@@ -6,15 +6,15 @@ import time
 import ray
 
 from outrider.actors.host import Host, RoleSpec
-from outrider.actors.links import Endpoint, Links
-from outrider.sched.messages import PROTOCOL
+from outrider.actors.transport import Endpoint, Transport
+from outrider.protocol.messages import PROTOCOL
 
 
 @ray.remote(num_cpus=0, max_task_retries=5, max_concurrency=8, enable_task_events=False)
 class HostActor:
     def __init__(self, roles: list[RoleSpec], incarnation: int) -> None:
         self._peers: dict[str, Endpoint] = {}
-        self._links = Links(lambda data: self._host.deliver(data), ray.get_runtime_context().current_actor)
+        self._links = Transport(lambda data: self._host.deliver(data), ray.get_runtime_context().current_actor)
         self._host = Host(roles, incarnation, self._links.endpoint.node, self._forward)
 
     def endpoint(self, protocol: str) -> Endpoint | None:

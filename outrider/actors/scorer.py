@@ -8,16 +8,16 @@ import msgspec
 import numpy as np
 import torch
 
-from outrider.actors.loading import load_runner
 from outrider.actors.specs import ScorerSpec
-from outrider.drafters.learned.loading import find_taps
-from outrider.errors import ConfigError, Failure, ServiceError, ShardLostError
-from outrider.models.batch import Span
-from outrider.models.noise import leaders
-from outrider.models.reduction import Answers, Question, answer
-from outrider.models.scoring import ask_prompt, ask_rows, score_rows
-from outrider.models.stream import Stream
-from outrider.sched import messages as m
+from outrider.drafters.learned.loading import find_aux_layer_ids
+from outrider.errors import ConfigError, Failure, RankLostError, ServiceError
+from outrider.executor.loader import load_runner
+from outrider.models.batch import SequenceInput
+from outrider.protocol import messages as m
+from outrider.sampling.noise import gumbel_top_k
+from outrider.sampling.request_state import CachedRequestState
+from outrider.sampling.sample import SamplerOutputs, SamplingMetadata, sample
+from outrider.sampling.scoring import prompt_metadata, score_positions, verify_metadata
 
 logger = logging.getLogger(__name__)
 
@@ -28,22 +28,21 @@ class Scorer:
     def __init__(self, spec: ScorerSpec, send: m.Send) -> None:
         self._send = send
         self._logprobs_mode = spec.logprobs_mode
-        taps = find_taps(spec.drafter) if spec.drafter else ()
+        aux_layer_ids = find_aux_layer_ids(spec.drafter) if spec.drafter else ()
         checkpoint = spec.model.checkpoint
         versions = checkpoint.file_versions()
-        checkpoint.check_unchanged()
-        self._runner = runner = load_runner(msgspec.structs.replace(spec.model, taps=taps))
+        self._runner = runner = load_runner(msgspec.structs.replace(spec.model, aux_layer_ids=aux_layer_ids))
         weights_id = checkpoint.weights_id()  # after loading, while the files are in the page cache
         if checkpoint.file_versions() != versions:
             runner.close()
             raise ConfigError(f"the weights in {checkpoint.source} changed while they were loading")
-        self._streams: dict[int, Stream] = {}
+        self._requests: dict[int, CachedRequestState] = {}
         self._blocks: dict[int, list[int]] = {}
         self._last_step = 0
-        leaders(np.zeros(1, np.float32), 1)  # compiles now, and not during the first request
+        gumbel_top_k(np.zeros(1, np.float32), 1)  # compiles now, and not during the first request
         pass_seconds = runner.measure_passes() if spec.measures_passes else {1: 1.0}
         self._ready = m.ScorerReady(
-            card=runner.card,
+            model_info=runner.model_info,
             weights_id=weights_id,
             capabilities=runner.capabilities,
             num_blocks=runner.num_blocks,
@@ -56,124 +55,126 @@ class Scorer:
 
     def handle(self, envelope: m.Envelope) -> None:
         match envelope.message:
-            case m.ScoreCall() as call if call.step > self._last_step:
-                self._last_step = call.step
-                spans = [self._span(item) for item in call.items]
-                scores = self._score(call, spans)
-                for item, scored in zip(call.items, scores.items, strict=True):
+            case m.ScoreBatch() as batch if batch.step > self._last_step:
+                self._last_step = batch.step
+                seqs = [self._seq(item) for item in batch.items]
+                scores = self._score(batch, seqs)
+                for item, scored in zip(batch.items, scores.items, strict=True):
                     if scored.failure:
                         self._check_health(item)
                         break
                 self._send(m.SAMPLER, scores)
-                if call.proposer:
-                    self._send(call.proposer, self._features(call, spans, scores))
-            case m.Forget(updates):
+                if batch.proposer:
+                    self._send(batch.proposer, self._hidden_states(batch, seqs, scores))
+            case m.FinishedRequests(updates):
                 for update in updates:
-                    self._streams.pop(update.key, None)
+                    self._requests.pop(update.key, None)
                     self._blocks.pop(update.key, None)
             case m.Reset():
-                self._streams.clear()
+                self._requests.clear()
                 self._blocks.clear()
                 self._send(m.SCHEDULER, self._ready)
 
     def close(self) -> None:
         self._runner.close()
 
-    def _score(self, call: m.ScoreCall, spans: list[Span]) -> m.Scores:
+    def _score(self, batch: m.ScoreBatch, seqs: list[SequenceInput]) -> m.Scores:
         started = time.perf_counter()
-        self._runner.move(call.moves)  # these concern other requests too, so a failure here is fatal
+        self._runner.move(batch.moves)  # these concern other requests too, so a failure here is fatal
         try:
-            logits = self._runner.forward(spans)
-            answers = answer(logits, self._questions(call.items, spans))  # a device makes its pass meanwhile
-        except ShardLostError:
+            logits = self._runner.forward(seqs)
+            outputs = sample(logits, self._sampling_metadata(batch.items, seqs))  # a device makes its pass meanwhile
+        except RankLostError:
             raise
         except Exception as error:
-            logger.exception("a model pass failed")
-            failed = [m.ItemScores(item.update.key, failure=Failure.of(error)) for item in call.items]
-            return m.Scores(call.step, failed, m.Timing())
+            logger.exception("a forward pass failed")
+            failed = [m.RequestScores(item.update.key, failure=Failure.of(error)) for item in batch.items]
+            return m.Scores(batch.step, failed, m.Timing())
         passed = time.perf_counter()
         items, first = [], 0
-        for item, span in zip(call.items, spans, strict=True):
-            items.append(self._score_item(item, answers, range(first, first + len(span.wanted))))
-            first += len(span.wanted)
-        return m.Scores(call.step, items, m.Timing(passed - started, time.perf_counter() - passed))
+        for item, seq in zip(batch.items, seqs, strict=True):
+            items.append(self._score_item(item, outputs, range(first, first + len(seq.logits_indices))))
+            first += len(seq.logits_indices)
+        return m.Scores(batch.step, items, m.Timing(passed - started, time.perf_counter() - passed))
 
-    def _check_health(self, failed: m.ScoreItem) -> None:
+    def _check_health(self, failed: m.ScoreRequest) -> None:
         """Raises if a harmless token fails too, so that the scorer is replaced and its requests go elsewhere.
 
         The token takes the place in the cache that the failed request was writing to and now gives up.
         """
         block = self._blocks[failed.update.key][failed.first_position // self._ready.capabilities.block_size]
-        probe = m.ScoreItem(
-            m.Update(_PROBE_KEY, [0], m.Join(m.Sampling(), num_prompt_tokens=1)),
+        probe = m.ScoreRequest(
+            m.RequestUpdate(_PROBE_KEY, [0], m.NewRequestData(m.SamplingSpec(), num_prompt_tokens=1)),
             first_position=0,
             end_position=1,
             num_kept_blocks=0,
             new_blocks=[block],
-            state=failed.state and m.StateUse(source=None, position=0, slot=failed.state.slot, settled=1),
+            state=failed.state and m.StateUpdate(source=None, position=0, slot=failed.state.slot, verified=1),
         )
-        [scored] = self._score(m.ScoreCall(0, [], [probe]), [self._span(probe)]).items
+        [scored] = self._score(m.ScoreBatch(0, [], [probe]), [self._seq(probe)]).items
         if scored.failure:
             raise ServiceError(f"every forward pass fails: {scored.failure.message}")
 
-    def _features(self, call: m.ScoreCall, spans: list[Span], scores: m.Scores) -> m.Features:
-        """The scored rows of a draft are those of the one path that can be accepted, so none waits for a verdict."""
+    def _hidden_states(self, batch: m.ScoreBatch, seqs: list[SequenceInput], scores: m.Scores) -> m.HiddenStates:
+        """The scored positions of a draft are the one path that can be accepted, so none waits for the sampler."""
         items, addresses = [], []
-        for item, span, scored in zip(call.items, spans, scores.items, strict=True):
-            if item.features and not scored.failure:
-                (first, limit), end = item.features, item.end_position
-                slots = [*range(first, min(end, limit)), *(end + row - 1 for row in scored.rows if row)]
-                items.append(m.ItemFeatures(scored.key, first, b""))
-                addresses.append(span.addresses(slots[: limit - first], self._ready.capabilities.block_size))
+        for item, seq, scored in zip(batch.items, seqs, scores.items, strict=True):
+            if item.hidden_states and not scored.failure:
+                (first, limit), end = item.hidden_states, item.end_position
+                slots = [*range(first, min(end, limit)), *(end + index - 1 for index in scored.positions if index)]
+                items.append(m.RequestHiddenStates(scored.key, first, b""))
+                addresses.append(seq.addresses(slots[: limit - first], self._ready.capabilities.block_size))
         if not items:
-            return m.Features(call.step, 0, [])
+            return m.HiddenStates(batch.step, 0, [])
         try:
-            rows = self._runner.read_features(list(itertools.chain.from_iterable(addresses)))
+            states = self._runner.read_hidden_states(list(itertools.chain.from_iterable(addresses)))
         except Exception:
-            logger.exception("features could not be read, so the next step goes without drafts")
-            return m.Features(call.step, 0, items)
-        for features, part in zip(items, rows.view(torch.uint8).split(list(map(len, addresses))), strict=True):
-            features.rows = part.numpy().tobytes()
-        return m.Features(call.step, rows[0].nbytes, items)
+            logger.exception("hidden states could not be read, so the next step goes without drafts")
+            return m.HiddenStates(batch.step, 0, items)
+        for each, part in zip(items, states.view(torch.uint8).split(list(map(len, addresses))), strict=True):
+            each.data = part.numpy().tobytes()
+        return m.HiddenStates(batch.step, states[0].nbytes, items)
 
-    def _span(self, item: m.ScoreItem) -> Span:
+    def _seq(self, item: m.ScoreRequest) -> SequenceInput:
         key, first, end = item.update.key, item.first_position, item.end_position
-        if item.update.join:
-            self._streams[key], self._blocks[key] = Stream(key, item.update.join), []
-        stream, blocks = self._streams[key], self._blocks[key]
-        stream.apply(item.update)
+        if item.update.new_request:
+            self._requests[key], self._blocks[key] = CachedRequestState(key, item.update.new_request), []
+        request, blocks = self._requests[key], self._blocks[key]
+        request.apply(item.update)
         blocks[item.num_kept_blocks :] = item.new_blocks
-        wanted = [position - 1 - first for position in _prompt_positions(item, stream)]
-        if end == len(stream.tokens):
-            wanted += range(end - 1 - first, end - first + len(item.draft))
+        logits_indices = [position - 1 - first for position in _prompt_positions(item, request)]
+        if end == len(request.tokens):
+            logits_indices += range(end - 1 - first, end - first + len(item.draft))
         tree = [end + parent for parent in item.draft.parents]
-        return Span(stream.tokens[first:end] + item.draft.tokens, first, blocks, wanted, tree, item.state)
+        return SequenceInput(
+            request.tokens[first:end] + item.draft.tokens, first, blocks, logits_indices, tree, item.state
+        )
 
-    def _questions(self, items: list[m.ScoreItem], spans: list[Span]) -> list[Question]:
+    def _sampling_metadata(self, items: list[m.ScoreRequest], seqs: list[SequenceInput]) -> list[SamplingMetadata]:
         """One for each row of logits."""
-        questions: list[Question] = []
-        for item, span in zip(items, spans, strict=True):
-            stream = self._streams[item.update.key]
-            positions = _prompt_positions(item, stream)
-            questions += ask_prompt(stream, positions, len(questions), self._logprobs_mode)
-            if len(span.wanted) > len(positions):
-                questions += ask_rows(stream, item.draft, item.masks, len(questions), self._logprobs_mode)
-        return questions
+        metadata: list[SamplingMetadata] = []
+        for item, seq in zip(items, seqs, strict=True):
+            request = self._requests[item.update.key]
+            positions = _prompt_positions(item, request)
+            metadata += prompt_metadata(request, positions, len(metadata), self._logprobs_mode)
+            if len(seq.logits_indices) > len(positions):
+                metadata += verify_metadata(request, item.draft, item.masks, len(metadata), self._logprobs_mode)
+        return metadata
 
-    def _score_item(self, item: m.ScoreItem, answers: Answers, places: range) -> m.ItemScores:
-        stream = self._streams[item.update.key]
-        num_prompt_rows = len(_prompt_positions(item, stream))
-        prompt_logprobs = [each.candidates + each.likeliest for each in map(answers, places[:num_prompt_rows])]
-        places = places[num_prompt_rows:]
+    def _score_item(self, item: m.ScoreRequest, outputs: SamplerOutputs, rows: range) -> m.RequestScores:
+        request = self._requests[item.update.key]
+        num_prompt_rows = len(_prompt_positions(item, request))
+        prompt_logprobs = [each.candidates + each.top_logprobs for each in map(outputs, rows[:num_prompt_rows])]
+        rows = rows[num_prompt_rows:]
         try:
-            rows = score_rows(stream, item.draft, answers, places.start) if places else {}
+            positions = score_positions(request, item.draft, outputs, rows.start) if rows else {}
         except ServiceError as error:
-            return m.ItemScores(stream.key, failure=Failure.of(error))
-        return m.ItemScores(stream.key, item.draft, rows, prompt_logprobs)
+            return m.RequestScores(request.key, failure=Failure.of(error))
+        return m.RequestScores(request.key, item.draft, positions, prompt_logprobs)
 
 
-def _prompt_positions(item: m.ScoreItem, stream: Stream) -> range:
-    """The prompt tokens that this item's rows predict and that still need their logprobs."""
+def _prompt_positions(item: m.ScoreRequest, request: CachedRequestState) -> range:
+    """The prompt tokens that this item's logits predict and that still need their logprobs."""
     if item.prompt_logprobs_from is None:
         return range(0)
-    return range(item.prompt_logprobs_from, min(item.end_position + 1, stream.num_prompt_tokens))
+    return range(item.prompt_logprobs_from, min(item.end_position + 1, request.num_prompt_tokens))

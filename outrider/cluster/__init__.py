@@ -1,1 +1,1 @@
-"""The ways in: config, launch, the client handle and the command line."""
+"""Plans a service, places its actors on Ray or in this process, and keeps them running."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outrider.models.batch import Span
+from outrider.models.batch import SequenceInput
 
 # A device with one row a request runs all its requests twice in less time than it gives each a prompt pass.
 _MIN_PROMPT_ROWS = 3
@@ -24,19 +24,19 @@ class Shape(NamedTuple):
 class Piece:
     """Consecutive rows of a span."""
 
-    span: Span
+    seq: SequenceInput
     rows: range
     outputs: dict[int, int]  # for each of the span's wanted rows, its place among the step's logits
 
     @property
     def slots(self) -> range:
-        return range(self.span.first_slot + self.rows.start, self.span.first_slot + self.rows.stop)
+        return range(self.seq.first_slot + self.rows.start, self.seq.first_slot + self.rows.stop)
 
     @property
     def tokens(self) -> Sequence[int]:
-        return self.span.tokens[self.rows.start : self.rows.stop]
+        return self.seq.tokens[self.rows.start : self.rows.stop]
 
-    def wanted(self) -> list[tuple[int, int]]:
+    def logits_indices(self) -> list[tuple[int, int]]:
         """Rows, counted from the piece's first, each with its place among the step's logits."""
         return [(row - self.rows.start, self.outputs[row]) for row in self.rows if row in self.outputs]
 
@@ -61,30 +61,32 @@ def padded(rows: Iterable[Sequence[int]], size: tuple[int, int], filler: int, dt
 class Buckets:
     def __init__(self, shapes: Iterable[Shape]) -> None:
         self.shapes = sorted(set(shapes), key=lambda shape: (shape.last_only, shape.batch * shape.rows, shape.context))
-        self._max_rows = max(shape.rows for shape in self.shapes if not shape.last_only)
+        self._max_num_tokens = max(shape.rows for shape in self.shapes if not shape.last_only)
         self._max_prompt_rows = max((shape.rows for shape in self.shapes if shape.last_only), default=0)
 
-    def passes(self, spans: Sequence[Span]) -> Iterator[tuple[Shape, list[Piece]]]:
+    def passes(self, seqs: Sequence[SequenceInput]) -> Iterator[tuple[Shape, list[Piece]]]:
         """Covers each row once, and a span's rows in their order. Narrow pieces fill the spare places of wide ones."""
         pending, num_outputs = [], 0
-        for span in spans:
-            pending.append(self._piece(span, 0, {row: place for place, row in enumerate(span.wanted, num_outputs)}))
-            num_outputs += len(span.wanted)
+        for seq in seqs:
+            pending.append(
+                self._piece(seq, 0, {row: place for place, row in enumerate(seq.logits_indices, num_outputs)})
+            )
+            num_outputs += len(seq.logits_indices)
         while pending:
             pending.sort(key=lambda piece: (-len(piece.rows), -piece.slots.stop))
             shape, count = self._fill(pending)
             pieces, pending = pending[:count], pending[count:]
             yield shape, pieces
-            unfinished = (piece for piece in pieces if piece.rows.stop < len(piece.span.tokens))
-            pending += [self._piece(piece.span, piece.rows.stop, piece.outputs) for piece in unfinished]
+            unfinished = (piece for piece in pieces if piece.rows.stop < len(piece.seq.tokens))
+            pending += [self._piece(piece.seq, piece.rows.stop, piece.outputs) for piece in unfinished]
 
-    def _piece(self, span: Span, first: int, outputs: dict[int, int]) -> Piece:
-        until_wanted = min((row + 1 for row in outputs if row >= first), default=len(span.tokens)) - first
-        if self._max_prompt_rows and until_wanted >= max(self._max_rows + 1, _MIN_PROMPT_ROWS):
+    def _piece(self, seq: SequenceInput, first: int, outputs: dict[int, int]) -> Piece:
+        until_wanted = min((row + 1 for row in outputs if row >= first), default=len(seq.tokens)) - first
+        if self._max_prompt_rows and until_wanted >= max(self._max_num_tokens + 1, _MIN_PROMPT_ROWS):
             count = min(until_wanted, self._max_prompt_rows)
         else:
-            count = min(len(span.tokens) - first, self._max_rows)
-        return Piece(span, range(first, first + count), outputs)
+            count = min(len(seq.tokens) - first, self._max_num_tokens)
+        return Piece(seq, range(first, first + count), outputs)
 
     def _fill(self, pieces: list[Piece]) -> tuple[Shape, int]:
         """The cheapest of the shapes that take most of the leading pieces, the first of which is the widest."""

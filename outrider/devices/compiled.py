@@ -4,9 +4,9 @@ from typing import Any
 
 from outrider.models import layer_types
 from outrider.models.base import Runner
-from outrider.models.batch import Span
+from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import ModelSpec
-from outrider.sched.costs import measure_passes
+from outrider.pass_costs import measure_passes
 
 
 def find_misfit(spec: ModelSpec, config: Any) -> str | None:
@@ -22,14 +22,14 @@ def find_misfit(spec: ModelSpec, config: Any) -> str | None:
 
 
 class CompiledRunner(Runner):
-    draft_rows: int  # of a request whose draft is of a usual size
+    draft_width: int  # of a request whose draft is of a usual size
 
     def measure_passes(self) -> dict[int, float]:
         """Spreads the rows over requests, as steps do: one long span would take the shapes that are for prompts."""
-        width = min(self.draft_rows, self.capabilities.block_size, self.card.max_model_len)
+        width = min(self.draft_width, self.capabilities.block_size, self.model_info.max_model_len)
 
         def run(num_rows: int) -> None:
             sizes = [min(width, num_rows - first) for first in range(0, num_rows, width)]
-            self.forward([Span([0] * size, 0, [block], range(size)) for block, size in enumerate(sizes)])
+            self.forward([SequenceInput([0] * size, 0, [block], range(size)) for block, size in enumerate(sizes)])
 
-        return measure_passes(run, min(self.max_rows, width * self.num_blocks))
+        return measure_passes(run, min(self.max_num_tokens, width * self.num_blocks))

@@ -2,11 +2,11 @@
 
 import heapq
 
-from outrider.drafters.base import Drafter, Guess, Path
+from outrider.drafters.base import Drafter, DraftToken, Path
 from outrider.drafters.tree import Tree
 
 _PLACES_PER_PASS = 4  # few enough to cost about as much as one
-_MAX_PLACES = 48  # in one step; a recurrent model keeps only so many unsettled rows
+_MAX_PLACES = 48  # in one step; a recurrent model keeps only so many unverified rows
 _MIN_CHANCE = 0.03
 
 
@@ -15,7 +15,7 @@ class Lookahead:
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._num_tokens = len(tree.stream.tokens)
+        self._num_tokens = len(tree.request.tokens)
         self._guesses = dict(tree.model_guesses)
         self._read: set[Path] = set()  # the places that the model has been asked about in this step
         self._chances = {node.path: node.chance for node in (tree.root, *tree.chosen)}
@@ -35,20 +35,20 @@ class Lookahead:
         if not paths or len(self._read) + len(paths) > _MAX_PLACES:
             return False
         self._read.update(paths)
-        for path, guesses in zip(paths, model.guess([(self._tree.stream, path) for path in paths]), strict=True):
+        for path, guesses in zip(paths, model.guess([(self._tree.request, path) for path in paths]), strict=True):
             if guesses:
                 self._guesses[path] = guesses
                 self._spread(path)
         return True
 
-    def still_valid(self) -> dict[Path, list[Guess]]:
+    def still_valid(self) -> dict[Path, list[DraftToken]]:
         """The guesses that follow the tokens committed since, by their paths from there."""
-        committed = tuple(self._tree.stream.tokens[self._num_tokens :])
+        committed = tuple(self._tree.request.tokens[self._num_tokens :])
         length = len(committed)
         return {path[length:]: guesses for path, guesses in self._guesses.items() if path[:length] == committed}
 
     def _is_open(self, path: Path) -> bool:
-        ends_reply = bool(path) and path[-1] in self._tree.stream.sampling.end_tokens
+        ends_reply = bool(path) and path[-1] in self._tree.request.sampling.stop_token_ids
         is_likely = self._chances[path] > _MIN_CHANCE and len(path) < self._tree.num_tokens_left
         return is_likely and not ends_reply and path not in self._read
 

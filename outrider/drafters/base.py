@@ -6,28 +6,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outrider.drafters.features import FeatureRows
-from outrider.models.stream import Stream
-from outrider.sched.costs import PassCosts
-from outrider.sched.draft import Support
-from outrider.sched.grammar.loader import Grammar
-from outrider.sched.grammar.state import GrammarState
-from outrider.sched.messages import FeatureNeed, Join
-from outrider.sched.vocabulary import Vocabulary
+from outrider.drafters.hidden_states import ReceivedHiddenStates
+from outrider.grammar.loader import Grammar
+from outrider.grammar.state import GrammarState
+from outrider.pass_costs import PassCosts
+from outrider.protocol.draft import Support
+from outrider.protocol.messages import HiddenStateNeed, NewRequestData
+from outrider.sampling.request_state import CachedRequestState
+from outrider.text.vocabulary import Vocabulary
 
 Path = tuple[int, ...]  # guessed tokens after the committed ones
-MAX_READ_PER_STEP = 2048  # tokens that a drafter catches up on in one step, while every stream waits
+MAX_PREFILL_PER_STEP = 2048  # tokens that a drafter catches up on in one step, while every stream waits
 
 
-class DraftStream(Stream):
+class DraftRequestState(CachedRequestState):
     """A stream with its own copy of the request's grammar matcher, so that only legal tokens are guessed."""
 
-    def __init__(self, key: int, join: Join, grammar: Future[Grammar] | None = None) -> None:
-        super().__init__(key, join)
+    def __init__(self, key: int, new_request: NewRequestData, grammar: Future[Grammar] | None = None) -> None:
+        super().__init__(key, new_request)
         self.matcher: GrammarState | None = None
-        self.features = FeatureRows()
+        self.hidden_states = ReceivedHiddenStates()
         self.grammar = grammar
-        self._num_matched = join.num_prompt_tokens
+        self._num_matched = new_request.num_prompt_tokens
 
     def catch_up(self) -> bool:
         """Brings the matcher up to date. False while its grammar is not loaded."""
@@ -45,7 +45,7 @@ class DraftStream(Stream):
         return self.matcher.mask_after(path) if self.matcher else None
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     confidence: float  # a rough probability; the proposer calibrates it against what is accepted
     support: Support | None = None  # the distribution that it was drawn from, under the ratio rule
@@ -60,23 +60,23 @@ class Drafter:
 
     name: str
     costs: PassCosts | None = None
-    feature_need: FeatureNeed = "none"
+    hidden_state_need: HiddenStateNeed = "none"
 
     def pair_with(self, vocabulary: Vocabulary) -> None:
         """Called once with the target's vocabulary. Raises `ConfigError` if the two do not fit."""
 
-    def guess(self, places: Sequence[tuple[DraftStream, Path]]) -> list[list[Guess]]:
+    def guess(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
         raise NotImplementedError
 
-    def num_unread(self, stream: DraftStream) -> int | None:
+    def num_uncomputed(self, request: DraftRequestState) -> int | None:
         """Committed tokens that it must read before its next guess. None if it cannot draft for this stream."""
         return 0
 
-    def first_unread(self, stream: DraftStream) -> int:
+    def first_uncomputed(self, request: DraftRequestState) -> int:
         """For a drafter that needs features, the first position whose features it must still read."""
         raise NotImplementedError
 
-    def forget(self, stream: DraftStream) -> None:
+    def forget(self, request: DraftRequestState) -> None:
         """The request has ended, and `stream` has all its tokens."""
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from outrider.drafters.base import Guess
+from outrider.drafters.base import DraftToken
 
 _LOOKUP_SLOPE_BESIDE_MODEL = 0.3  # a model has read the same text, so a lookup tells little more
 _BIAS_EVIDENCE, _SLOPE_EVIDENCE = 0.7, 200.0  # how firmly the starting weights are held
@@ -16,7 +16,7 @@ _MEMORY = 0.995
 _DOUBT = 1e-3  # no claim is taken as surer than this, either way
 _MAX_SCORE = 30.0  # so that no hit rate rounds to one
 
-Guesses = dict[int, list[Guess]]  # at one place, by drafter
+Guesses = dict[int, list[DraftToken]]  # at one place, by drafter
 
 
 @dataclass(slots=True)

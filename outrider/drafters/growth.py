@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Sequence
 
 from outrider.drafters.ahead import Lookahead
-from outrider.drafters.base import MAX_READ_PER_STEP, Drafter, DraftStream
+from outrider.drafters.base import MAX_PREFILL_PER_STEP, Drafter, DraftRequestState
 from outrider.drafters.calibration import Calibration
 from outrider.drafters.tree import Node, Tree
-from outrider.sched.draft import Draft
-from outrider.sched.messages import DraftCall
+from outrider.protocol.draft import Draft
+from outrider.protocol.messages import DraftBatch
 
 _MIN_CHANCE = 0.02
 _NUM_RECENT = 12
@@ -22,7 +22,7 @@ _MAX_READ_AHEAD = 128  # tokens
 _PROBE_SHARE = 0.005  # of the time, for trying a model that seems not to pay
 
 
-class Grower:
+class TreeBuilder:
     """Mixes any number of instant drafters with at most one costly one, the model."""
 
     def __init__(self, drafters: Sequence[Drafter]) -> None:
@@ -44,15 +44,15 @@ class Grower:
         assert self._model_index is not None
         return self._drafters[self._model_index]
 
-    def grow(self, call: DraftCall, streams: dict[DraftStream, int]) -> dict[int, Draft]:
+    def grow(self, call: DraftBatch, requests: dict[DraftRequestState, int]) -> dict[int, Draft]:
         """`streams` has the greatest depth of each draft."""
         trees, self.ahead_hits = [], []
-        for stream, max_depth in streams.items():
-            if stream.key in self._trees:
-                self._trees[stream.key].learn()
-            self._trees[stream.key] = Tree(stream, max_depth, call.max_size, self._calibration)
-            trees.append(self._trees[stream.key])
-            if lookahead := self._lookaheads.pop(stream.key, None):
+        for request, max_depth in requests.items():
+            if request.key in self._trees:
+                self._trees[request.key].learn()
+            self._trees[request.key] = Tree(request, max_depth, call.max_size, self._calibration)
+            trees.append(self._trees[request.key])
+            if lookahead := self._lookaheads.pop(request.key, None):
                 trees[-1].model_guesses = lookahead.still_valid()
                 self.ahead_hits.append(() in trees[-1].model_guesses)
         unread = self._readable(trees)
@@ -63,7 +63,7 @@ class Grower:
             if not places:
                 if call.ahead:
                     self._look_ahead(unread)
-                return {tree.stream.key: tree.draft() for tree in trees if tree.chosen}
+                return {tree.request.key: tree.draft() for tree in trees if tree.chosen}
             drawn += self._ask_model(places, num_rows)
 
     def draft_ahead(self) -> bool:
@@ -74,38 +74,40 @@ class Grower:
         self._last_modelled = time.monotonic()
         return True
 
-    def forget(self, stream: DraftStream) -> None:
-        if tree := self._trees.pop(stream.key, None):
+    def forget(self, request: DraftRequestState) -> None:
+        if tree := self._trees.pop(request.key, None):
             tree.learn()
-        self._recent.pop(stream.key, None)
-        self._lookaheads.pop(stream.key, None)
+        self._recent.pop(request.key, None)
+        self._lookaheads.pop(request.key, None)
         for drafter in self._drafters:
-            drafter.forget(stream)
+            drafter.forget(request)
 
     def _look_ahead(self, unread: dict[Tree, int]) -> None:
-        if not unread or self._model.feature_need != "none":  # a head's next guesses need the next verdict
+        if not unread or self._model.hidden_state_need != "none":  # a head's next guesses need the next verdict
             return
-        for tree, num_unread in unread.items():
+        for tree, num_uncomputed in unread.items():
             # The next call waits for a pass that has begun, so none may have a long prompt to read.
-            if not tree.stream.sampling.by_ratio and (tree.root.modelled or num_unread <= _MAX_READ_AHEAD):
-                self._lookaheads[tree.stream.key] = Lookahead(tree)
+            if not tree.request.sampling.by_ratio and (tree.root.modelled or num_uncomputed <= _MAX_READ_AHEAD):
+                self._lookaheads[tree.request.key] = Lookahead(tree)
 
     def _readable(self, trees: list[Tree]) -> dict[Tree, int]:
         """The trees that the model can serve in this step, with the tokens that it must read for each."""
         unread: dict[Tree, int] = {}
         if self._model_index is not None:
             for tree in trees:
-                if (count := self._model.num_unread(tree.stream)) is not None:
+                if (count := self._model.num_uncomputed(tree.request)) is not None:
                     unread[tree] = count
         ordered = sorted(unread, key=unread.__getitem__)
         before = itertools.accumulate((unread[tree] for tree in ordered), initial=0)
-        return {tree: unread[tree] for tree, total in zip(ordered, before, strict=False) if total < MAX_READ_PER_STEP}
+        return {
+            tree: unread[tree] for tree, total in zip(ordered, before, strict=False) if total < MAX_PREFILL_PER_STEP
+        }
 
     def _select(
-        self, call: DraftCall, trees: list[Tree], drawn: list[tuple[Tree, Node]], modelled: dict[Tree, int]
+        self, call: DraftBatch, trees: list[Tree], drawn: list[tuple[Tree, Node]], modelled: dict[Tree, int]
     ) -> float:
         """Chooses the likeliest guesses that are worth their rows. Returns the chance that a new one must beat."""
-        prices, order = call.prices.rows, itertools.count()
+        prices, order = call.prices.per_token, itertools.count()
         floor = -1.0 if call.prices.is_free else _MIN_CHANCE
         candidates: list[tuple[float, int, Tree, Node]] = []
 
@@ -113,7 +115,7 @@ class Grower:
             if not node.looked_up and tree.can_extend(node):
                 self._look_up(tree, node)
             children = node.children.values()
-            if children and (tree.stream.sampling.by_ratio or not call.trees):
+            if children and (tree.request.sampling.by_ratio or not call.trees):
                 children = [max(children, key=lambda child: child.hit_rate)]  # type: ignore[assignment]
             for child in children:
                 child.chance = node.chance * child.hit_rate
@@ -122,7 +124,7 @@ class Grower:
 
         for tree in trees:
             tree.chosen = []
-            if not (tree.stream.sampling.by_ratio and tree in modelled):
+            if not (tree.request.sampling.by_ratio and tree in modelled):
                 offer_children(tree, tree.root)
         # Dropping a drawn guess after seeing it would bias the ratio rule, so these keep their rows.
         for tree, node in drawn[: len(prices)]:
@@ -138,7 +140,7 @@ class Grower:
 
     def _look_up(self, tree: Tree, node: Node) -> None:
         node.looked_up = True
-        place, matcher = [(tree.stream, node.path)], tree.stream.matcher
+        place, matcher = [(tree.request, node.path)], tree.request.matcher
         guesses = {index: drafter.guess(place)[0] for index, drafter in self._instant}
         if matcher:
             guesses = {
@@ -150,30 +152,30 @@ class Grower:
         tree.add(node, guesses)
 
     def _worth_modelling(
-        self, call: DraftCall, unread: dict[Tree, int], bar: float
+        self, call: DraftBatch, unread: dict[Tree, int], bar: float
     ) -> tuple[list[tuple[Tree, Node]], int]:
         """The places for one more pass of the model, if what it may find is worth its time, and the pass's rows."""
         if not unread:
             return [], 0
         costs = self._model.costs
         assert costs
-        row_price = call.prices.second * (costs.seconds(16) - costs.seconds(1)) / 15
+        row_price = call.prices.per_second * (costs.seconds(16) - costs.seconds(1)) / 15
         is_probe = time.monotonic() - self._last_modelled > costs.seconds(min(unread.values())) / _PROBE_SHARE
         places: list[tuple[Tree, Node]] = []
         num_rows, total_gain = 0, 0.0
-        for tree, num_unread in unread.items():
+        for tree, num_uncomputed in unread.items():
             nodes, gain = self._promising(call, tree, bar, row_price)
-            backlog = 0 if tree.root.modelled else max(0, num_unread - 1)
+            backlog = 0 if tree.root.modelled else max(0, num_uncomputed - 1)
             num_steps_left = min(_MAX_READING_STEPS, tree.num_tokens_left / 2)
             gain -= row_price * (len(nodes) + min(backlog, 2 + backlog / num_steps_left))
             if is_probe and not tree.root.modelled:
-                return [(tree, tree.root)], num_unread
+                return [(tree, tree.root)], num_uncomputed
             if nodes and (gain > 0 or call.prices.is_free):
                 places += [(tree, node) for node in nodes]
                 num_rows, total_gain = num_rows + len(nodes) + backlog, total_gain + gain
-        return (places, num_rows) if total_gain >= call.prices.second * costs.seconds(1) - row_price else ([], 0)
+        return (places, num_rows) if total_gain >= call.prices.per_second * costs.seconds(1) - row_price else ([], 0)
 
-    def _promising(self, call: DraftCall, tree: Tree, bar: float, row_price: float) -> tuple[list[Node], float]:
+    def _promising(self, call: DraftBatch, tree: Tree, bar: float, row_price: float) -> tuple[list[Node], float]:
         """The nodes to model, ancestors included, and the tokens that their children may be expected to add."""
         open_nodes = [node for node in (tree.root, *tree.chosen) if not node.modelled and tree.can_extend(node)]
         unknown = [node for node in open_nodes if node.path not in tree.model_guesses]
@@ -181,10 +183,10 @@ class Grower:
             return open_nodes if unknown else [], 0.0
         if len(tree.chosen) == call.max_size:
             bar = max(bar, tree.chosen[-1].chance)
-        recent = self._recent.get(tree.stream.key) or self._recent_overall
+        recent = self._recent.get(tree.request.key) or self._recent_overall
         doubt = 1 / self._calibration.trust
         rates = sorted((odds / (odds + doubt) for odds in itertools.chain.from_iterable(recent)), reverse=True)
-        wanted: set[Node] = set()
+        logits_indices: set[Node] = set()
         total_gain = 0.0
         for node in unknown:
             # Squared, since the model is still worth asking where a lookup is unsure.
@@ -194,16 +196,16 @@ class Grower:
             if gain > row_price:
                 total_gain += gain
                 ancestor: Node | None = node
-                while ancestor and ancestor not in wanted:
-                    wanted.add(ancestor)
+                while ancestor and ancestor not in logits_indices:
+                    logits_indices.add(ancestor)
                     ancestor = ancestor.parent
-        return [node for node in open_nodes if node in wanted], total_gain
+        return [node for node in open_nodes if node in logits_indices], total_gain
 
     def _ask_model(self, places: list[tuple[Tree, Node]], num_rows: int) -> list[tuple[Tree, Node]]:
         """Returns the guesses that were drawn for the ratio rule."""
         assert self._model_index is not None
         model, started = self._model, time.monotonic()
-        answers = model.guess([(tree.stream, node.path) for tree, node in places])
+        answers = model.guess([(tree.request, node.path) for tree, node in places])
         self._last_modelled = time.monotonic()
         if model.costs and num_rows <= 2 * len(places):
             model.costs.observe(num_rows, self._last_modelled - started)
@@ -215,7 +217,7 @@ class Grower:
             tree.add(node, {self._model_index: guesses})
             children = [node.children[guess.token] for guess in guesses]
             if children:
-                recent = self._recent.setdefault(tree.stream.key, self._recent_overall.copy())
+                recent = self._recent.setdefault(tree.request.key, self._recent_overall.copy())
                 recent.append(tuple(child.odds / self._calibration.trust for child in children[:2]))
                 self._recent_overall.append(recent[-1])
             if children and children[0].support:

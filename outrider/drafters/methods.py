@@ -11,7 +11,7 @@ from outrider.models.checkpoint import ModelSpec
 if TYPE_CHECKING:
     from outrider.drafters.base import Drafter
     from outrider.models.base import Runner
-    from outrider.models.head import Head, HeadRunner
+    from outrider.models.draft_head import DraftHead, HeadRunner
 
 # The modules whose `create` makes each method's drafters.
 LOOKUP_METHODS = {"ngram": ["ngram"], "suffix": ["ngram", "suffix"]}
@@ -20,7 +20,7 @@ LEARNED_METHODS = ("medusa", "mlp_speculator", "eagle3", "eagle")
 MODEL_METHODS = ("draft_model", *LEARNED_METHODS)
 
 LoadModel = Callable[[ModelSpec], "Runner"]
-LoadHead = Callable[[ModelSpec, "Head", Any], "HeadRunner"]  # with the target's config
+LoadHead = Callable[[ModelSpec, "DraftHead", Any], "HeadRunner"]  # with the target's config
 
 
 class DrafterSpec(msgspec.Struct, frozen=True):
@@ -29,10 +29,13 @@ class DrafterSpec(msgspec.Struct, frozen=True):
     prompt_lookup_min: int = 1
     prompt_lookup_max: int = 32
     target: ModelSpec | None = None
+    drafters: list[Any] | None = None  # made by the caller, in place of the method's
 
 
 def create_drafters(spec: DrafterSpec, load_model: LoadModel, load_head: LoadHead) -> list["Drafter"]:
-    names, drafters = [*LOOKUP_METHODS.get(spec.method or "suffix", ()), "forced"], []
+    if spec.drafters:
+        return spec.drafters
+    names, drafters = [*LOOKUP_METHODS.get(spec.method or "suffix", ()), "grammar"], []
     if spec.model:
         from outrider.drafters.learned import drafter, loading  # lookup alone needs no torch
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from outrider.drafters.base import Drafter, DraftStream, Guess, Path
+from outrider.drafters.base import Drafter, DraftRequestState, DraftToken, Path
 from outrider.drafters.methods import DrafterSpec, LoadModel
 
 _MAX_HISTORY = 32768  # tokens searched, which bounds the time of a guess
@@ -27,19 +27,19 @@ class NgramDrafter(Drafter):
         self._max_length = max_length
         self._texts: dict[int, str] = {}
 
-    def guess(self, places: Sequence[tuple[DraftStream, Path]]) -> list[list[Guess]]:
-        return [self._guess(self._text(stream) + as_text(path)) for stream, path in places]
+    def guess(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+        return [self._guess(self._text(request) + as_text(path)) for request, path in places]
 
-    def forget(self, stream: DraftStream) -> None:
-        self._texts.pop(stream.key, None)
+    def forget(self, request: DraftRequestState) -> None:
+        self._texts.pop(request.key, None)
 
-    def _text(self, stream: DraftStream) -> str:
-        text = self._texts.get(stream.key, "")
-        if len(text) < len(stream.tokens):
-            text = self._texts[stream.key] = text + as_text(stream.tokens[len(text) :])
+    def _text(self, request: DraftRequestState) -> str:
+        text = self._texts.get(request.key, "")
+        if len(text) < len(request.tokens):
+            text = self._texts[request.key] = text + as_text(request.tokens[len(text) :])
         return text[-_MAX_HISTORY:]
 
-    def _guess(self, text: str) -> list[Guess]:
+    def _guess(self, text: str) -> list[DraftToken]:
         """The latest of the longest matches. Each search goes on backwards from the last, for a longer one."""
         follower, length, limit = None, self._min_length - 1, len(text) - 1
         while length < self._max_length and (start := text.rfind(text[-length - 1 :], 0, limit)) >= 0:
@@ -51,7 +51,7 @@ class NgramDrafter(Drafter):
         if follower is None:
             return []
         num_alike, num_matches = text.count(text[-length:] + follower), text.count(text[-length:], 0, -1)
-        return [Guess(ord(follower), confidence_of_match(length, num_alike / num_matches))]
+        return [DraftToken(ord(follower), confidence_of_match(length, num_alike / num_matches))]
 
 
 def create(spec: DrafterSpec, _load_model: LoadModel) -> Drafter:

@@ -4,15 +4,15 @@ import itertools
 from dataclasses import dataclass, field
 
 from outrider.drafters.base import Path
-from outrider.models.batch import Span
-from outrider.sched.prefixes import Lease
+from outrider.kv_cache.prefix_cache import BlockTable
+from outrider.models.batch import SequenceInput
 
 
 @dataclass
 class Slots:
     """A request's committed tokens, then the guesses of its last step."""
 
-    lease: Lease
+    block_table: BlockTable
     num_skipped: int  # of the request's tokens, which have no slot
     num_committed: int = 0
     slot_of_path: dict[Path, int] = field(default_factory=dict)
@@ -20,11 +20,11 @@ class Slots:
 
     @property
     def tokens(self) -> list[int]:
-        return self.lease.tokens
+        return self.block_table.tokens
 
     @property
     def blocks(self) -> list[int]:
-        return self.lease.blocks
+        return self.block_table.blocks
 
     @property
     def num_slots(self) -> int:
@@ -46,10 +46,10 @@ class Slots:
         self.parent_slots.append(self.slot_of_path[path[:-1]])
         return True
 
-    def spans(self, tokens: list[int], num_wanted: int, max_rows: int) -> list[Span]:
+    def seqs(self, tokens: list[int], num_logits: int, max_num_tokens: int) -> list[SequenceInput]:
         """For the last slots. Cut from the end, so that the last span has all the rows that need logits."""
-        first_slot, cuts = self.num_slots - len(tokens), sorted({0, *range(len(tokens), 0, -max_rows)})
-        spans = [Span(tokens[a:b], first_slot + a, self.blocks, ()) for a, b in itertools.pairwise(cuts)]
-        for last in spans[-1:]:
-            last.wanted, last.tree = range(len(last.tokens) - num_wanted, len(last.tokens)), self.parent_slots
-        return spans
+        first_slot, cuts = self.num_slots - len(tokens), sorted({0, *range(len(tokens), 0, -max_num_tokens)})
+        seqs = [SequenceInput(tokens[a:b], first_slot + a, self.blocks, ()) for a, b in itertools.pairwise(cuts)]
+        for last in seqs[-1:]:
+            last.logits_indices, last.tree = range(len(last.tokens) - num_logits, len(last.tokens)), self.parent_slots
+        return seqs

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 
-from outrider.drafters.base import Drafter, DraftStream, Guess, Path
+from outrider.drafters.base import Drafter, DraftRequestState, DraftToken, Path
 from outrider.drafters.methods import DrafterSpec, LoadModel
 from outrider.drafters.ngram import confidence_of_match
 
@@ -49,20 +49,20 @@ class SuffixDrafter(Drafter):
         self._archive_tokens = archive_tokens
         self._archives = [_Archive(), _Archive()]  # the newer first
 
-    def guess(self, places: Sequence[tuple[DraftStream, Path]]) -> list[list[Guess]]:
-        return [self._guess(stream, path) for stream, path in places]
+    def guess(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+        return [self._guess(request, path) for request, path in places]
 
-    def forget(self, stream: DraftStream) -> None:
-        reply = stream.tokens[max(0, stream.num_prompt_tokens - max(_KEY_LENGTHS)) :][-self._archive_tokens :]
+    def forget(self, request: DraftRequestState) -> None:
+        reply = request.tokens[max(0, request.num_prompt_tokens - max(_KEY_LENGTHS)) :][-self._archive_tokens :]
         if len(self._archives[0].tokens) + len(reply) > self._archive_tokens:
             self._archives = [_Archive(), self._archives[0]]
-        self._archives[0].add(reply, stream.cache_salt)
+        self._archives[0].add(reply, request.cache_salt)
 
-    def _guess(self, stream: DraftStream, path: Path) -> list[Guess]:
-        recent = [*stream.tokens[-self._max_length :], *path][-self._max_length :]
-        matches = filter(None, (archive.find(recent, stream.cache_salt) for archive in self._archives))
+    def _guess(self, request: DraftRequestState, path: Path) -> list[DraftToken]:
+        recent = [*request.tokens[-self._max_length :], *path][-self._max_length :]
+        matches = filter(None, (archive.find(recent, request.cache_salt) for archive in self._archives))
         length, token = max(matches, key=lambda match: match[0], default=(0, 0))
-        return [Guess(token, confidence_of_match(length))] if length >= self._min_length else []
+        return [DraftToken(token, confidence_of_match(length))] if length >= self._min_length else []
 
 
 def create(spec: DrafterSpec, _load_model: LoadModel) -> Drafter:

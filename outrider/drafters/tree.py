@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from outrider.drafters.base import DraftStream, Guess, Path
+from outrider.drafters.base import DraftRequestState, DraftToken, Path
 from outrider.drafters.calibration import Calibration, Guesses
-from outrider.sched.draft import ROOT, Draft, Support
+from outrider.protocol.draft import ROOT, Draft, Support
 
 
 @dataclass(slots=True, eq=False)
@@ -27,18 +27,20 @@ class Node:
 
 
 class Tree:
-    def __init__(self, stream: DraftStream, num_tokens_left: int, max_size: int, calibration: Calibration) -> None:
-        self.stream = stream
+    def __init__(
+        self, request: DraftRequestState, num_tokens_left: int, max_size: int, calibration: Calibration
+    ) -> None:
+        self.request = request
         self.root = Node(())
         self.chosen: list[Node] = []  # likeliest first
-        self.model_guesses: dict[Path, list[Guess]] = {}  # from this step, and from drafting ahead of it
+        self.model_guesses: dict[Path, list[DraftToken]] = {}  # from this step, and from drafting ahead of it
         self.num_tokens_left = num_tokens_left
         self._max_depth = min(num_tokens_left, max_size)
         self._calibration = calibration
-        self._num_tokens = len(stream.tokens)
+        self._num_tokens = len(request.tokens)
 
     def can_extend(self, node: Node) -> bool:
-        ends_reply = node.path and node.path[-1] in self.stream.sampling.end_tokens
+        ends_reply = node.path and node.path[-1] in self.request.sampling.stop_token_ids
         return len(node.path) < self._max_depth and not ends_reply
 
     def add(self, node: Node, guesses: Guesses) -> None:
@@ -60,7 +62,7 @@ class Tree:
     def learn(self) -> None:
         """Follows the tokens committed since the tree grew. Every guess along them is known right or wrong."""
         node: Node | None = self.root
-        for token in self.stream.tokens[self._num_tokens :]:
+        for token in self.request.tokens[self._num_tokens :]:
             if node is None:
                 break
             for guesses in node.rounds:
@@ -70,7 +72,7 @@ class Tree:
     def draft(self) -> Draft:
         index_of: dict[Node | None, int] = {node: index for index, node in enumerate(self.chosen)}
         supports = []
-        if self.stream.sampling.by_ratio:
+        if self.request.sampling.by_ratio:
             supports = [node.support or Support([node.path[-1]], [1.0]) for node in self.chosen]
         return Draft(
             tokens=[node.path[-1] for node in self.chosen],

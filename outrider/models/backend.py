@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from outrider.models.batch import FlatBatch
 from outrider.models.layout import DecoderLayout
 from outrider.models.recurrence import Recurrence, StateCache
-from outrider.models.reduction import DeviceLogits, Logits
-from outrider.sched.messages import Capabilities
+from outrider.protocol.messages import Capabilities
+from outrider.sampling.sample import DeviceLogits, Logits
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
 Forward = Callable[[FlatBatch], Logits]  # float32 [wanted rows, vocabulary], valid until the next pass
@@ -67,12 +67,12 @@ class Backend(Protocol):
         """`max_slots` bounds the slots of one request. There may be no layers."""
 
     def state_bytes(self, recurrences: Sequence[Recurrence]) -> int:
-        """Of one slot, without the inputs of its unsettled rows."""
+        """Of one slot, without the inputs of its unverified rows."""
 
     def new_states(self, recurrences: Sequence[Recurrence], num_slots: int) -> StateCache: ...
 
     def fuse(
-        self, layout: DecoderLayout, cache: PagedCache, /, max_rows: int, states: StateCache | None = None
+        self, layout: DecoderLayout, cache: PagedCache, /, max_num_tokens: int, states: StateCache | None = None
     ) -> Forward | None:
         """The whole pass without the framework between its operations, if the backend has one."""
 
@@ -99,4 +99,4 @@ def logits_handover(backend: Backend) -> Callable[[Tensor], Logits]:
 
 def batch_tensors(batch: FlatBatch, device: torch.device) -> list[Tensor]:
     """Its tokens, positions and wanted rows."""
-    return [torch.from_numpy(array).to(device) for array in (batch.tokens, batch.positions, batch.wanted)]
+    return [torch.from_numpy(array).to(device) for array in (batch.tokens, batch.positions, batch.logits_indices)]

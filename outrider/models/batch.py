@@ -5,22 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from outrider.sched.blocks import slot_address
-from outrider.sched.messages import MAX_UNSETTLED, StateUse
+from outrider.kv_cache.block_pool import slot_address
+from outrider.protocol.messages import MAX_UNVERIFIED, StateUpdate
 
 
 @dataclass(slots=True)
-class Span:
+class SequenceInput:
     """One request's new rows. They fill its cache slots from `first_slot` on."""
 
     tokens: Sequence[int]
     first_slot: int
     blocks: Sequence[int]
-    wanted: Sequence[int]  # the rows, counted from this span's first, whose logits are needed
+    logits_indices: Sequence[int]  # the rows, counted from this span's first, whose logits are needed
     # A request's last slots, old or new, may form a tree: this gives the parent slot of each of them.
     # The slots before the tree are its trunk, where a slot's number is its position.
     tree: Sequence[int] = ()
-    state: StateUse | None = None  # for a recurrent model, whose trees must be chains
+    state: StateUpdate | None = None  # for a recurrent model, whose trees must be chains
 
     @property
     def num_slots(self) -> int:
@@ -29,11 +29,11 @@ class Span:
     def addresses(self, slots: Iterable[int], block_size: int) -> list[int]:
         return [slot_address(self.blocks, slot, block_size) for slot in slots]
 
-    def checked_state(self) -> StateUse:
+    def checked_state(self) -> StateUpdate:
         """The kernels check no bounds. A log is either added to or started anew."""
         use, first, end = self.state, self.first_slot, self.num_slots
-        assert use and 0 <= first - use.position <= MAX_UNSETTLED and 0 <= end - use.settled <= MAX_UNSETTLED
-        assert use.settled == use.position or use.settled >= first
+        assert use and 0 <= first - use.position <= MAX_UNVERIFIED and 0 <= end - use.verified <= MAX_UNVERIFIED
+        assert use.verified == use.position or use.verified >= first
         return use
 
     def tree_positions(self) -> list[int]:
@@ -50,18 +50,18 @@ class Span:
 
 
 class FlatBatch:
-    def __init__(self, spans: Sequence[Span]) -> None:
+    def __init__(self, seqs: Sequence[SequenceInput]) -> None:
         tokens: list[int] = []
         positions: list[int] = []
-        wanted: list[int] = []
-        for span in spans:
-            wanted += [len(tokens) + row for row in span.wanted]
-            tokens += span.tokens
-            positions += span.positions()
-        self.spans = spans
+        logits_indices: list[int] = []
+        for seq in seqs:
+            logits_indices += [len(tokens) + row for row in seq.logits_indices]
+            tokens += seq.tokens
+            positions += seq.positions()
+        self.seqs = seqs
         self.tokens = np.array(tokens, np.int64)
         self.positions = np.array(positions, np.int64)
-        self.wanted = np.array(wanted, np.int64)
+        self.logits_indices = np.array(logits_indices, np.int64)
 
 
 def collapse_moves(moves: Sequence[tuple[int, int]]) -> tuple[list[int], list[int]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,12 @@ import xxhash
 from outrider.errors import ConfigError
 
 _NUM_SAMPLES, _SAMPLE_BYTES = 256, 4096
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
@@ -44,18 +51,13 @@ class Checkpoint(msgspec.Struct, frozen=True):
             raise ConfigError(f"the model {name!r} is neither a folder nor readable on the hub: {reason}") from None
         return cls(name, commit=Path(config_file).parent.name)
 
-    def check_unchanged(self) -> None:
-        """A quick check, which sees most changes to a folder."""
-        if self.digest and _sample_digest(Path(self.source)) != self.digest:
-            raise ConfigError(f"the weights in {self.source} are not those that the service started with")
-
     def weights_id(self) -> str:
-        """Tells any two sets of weights apart. It reads all of a folder."""
+        """Tells any two sets of weights apart. It reads all of a folder's weights."""
         if self.commit:
             return self.commit
         digest = xxhash.xxh3_128()
-        with _reading(Path(self.source)) as paths:
-            for path in paths:
+        with _reading(self.source):
+            for path in _loaded_files(Path(self.source)):
                 with path.open("rb") as file:
                     hashlib.file_digest(file, lambda: digest)
         return digest.hexdigest()
@@ -64,24 +66,38 @@ class Checkpoint(msgspec.Struct, frozen=True):
         """Changes whenever a folder's file is written or replaced."""
         if self.commit:
             return []
-        with _reading(Path(self.source)) as paths:
-            return [(status.st_ino, status.st_mtime_ns) for status in map(Path.stat, paths)]
+        with _reading(self.source):
+            return [(status.st_ino, status.st_mtime_ns) for status in map(Path.stat, _loaded_files(Path(self.source)))]
 
 
 @contextlib.contextmanager
-def _reading(folder: Path) -> Iterator[list[Path]]:
-    """Gives the config's path, and then those of the weights."""
+def _reading(folder: str | Path) -> Iterator[None]:
     try:
-        yield [folder / "config.json", *sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])]
-    except OSError as error:
-        raise ConfigError(f"cannot read {error.filename or folder}: {error.strerror}") from None
+        yield
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise ConfigError(f"cannot read {folder}: {error}") from None
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def _loaded_files(folder: Path) -> list[Path]:
+    """The config and the weights, chosen as transformers chooses them. A trainer keeps other files beside them."""
+    config = folder / "config.json"
+    named = json.loads(config.read_bytes()).get("transformers_weights")  # which may hold Infinity
+    for name in [named] if named else _WEIGHT_FILES:
+        if (path := folder / name).is_file():
+            index = msgspec.json.decode(path.read_bytes(), type=_Index).weight_map if name.endswith(".json") else {}
+            return [config, path, *(folder / shard for shard in sorted(set(index.values())))]
+    return [config]
 
 
 def _sample_digest(folder: Path) -> str:
     """Reads a few hundred stretches of each weight file, since the launcher may be far from the disk."""
-    with _reading(folder) as (config, *weights):
-        digest = hashlib.sha256(config.read_bytes())
-        for path in weights:
+    with _reading(folder):
+        digest = hashlib.sha256((folder / "config.json").read_bytes())
+        for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
@@ -105,8 +121,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     cache_must_hold_context: bool = True
     prefix_cache_bytes: int = 0  # for what no request holds; 0 turns prefix caching off
     num_threads: int | None = None  # for all shards together
-    num_shards: int = 1
-    taps: tuple[int, ...] = ()  # the hidden states to keep for a drafter; see `features`
+    tp_size: int = 1
+    aux_layer_ids: tuple[int, ...] = ()  # the hidden states to keep for a drafter; see `features`
     hf_overrides: dict[str, Any] = {}
     chat_template: str | None = None
     device_options: dict[str, Any] = {}  # particular to the device family, which checks them

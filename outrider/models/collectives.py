@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from outrider.errors import ShardLostError
+from outrider.errors import RankLostError
 
 PATIENCE = timedelta(minutes=5)  # for a shard that is slow to load, or frozen; a dead one is noticed at once
 _INT32_LIMIT = 1 << 31
@@ -25,7 +25,7 @@ def _gloo(store: Any, rank: int, size: int) -> tuple[Any, torch.device]:
 LIBRARIES: dict[str, Callable[[Any, int, int], tuple[Any, torch.device]]] = {"gloo": _gloo}
 
 
-class ShardGroup:
+class TPGroup:
     """One shard's end. It is never torch's default group, so a process may be in several."""
 
     def __init__(self, library: str, store_path: str, rank: int, size: int) -> None:
@@ -40,7 +40,7 @@ class ShardGroup:
         try:
             self._group.allgather([parts], [part.contiguous()]).wait()
         except RuntimeError as error:
-            raise ShardLostError(f"a shard does not answer: {error}") from error
+            raise RankLostError(f"a shard does not answer: {error}") from error
         return parts
 
     def sum(self, part: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from outrider.models.features import Taps
+from outrider.models.hidden_states import HiddenStateBuffer
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class DecoderLayout:
     head: nn.Module
     branch_scale: float = 1.0  # of all that is added to the residual
     logit_scale: float = 1.0
-    taps: Taps | None = None
+    aux_layer_ids: HiddenStateBuffer | None = None
 
     def rowwise_parts(self) -> list[nn.Module]:
         """Its norms and activations."""

@@ -15,9 +15,9 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from outrider.errors import ConfigError
+from outrider.model_info import ModelInfo
 from outrider.models import layer_types
 from outrider.models.checkpoint import Checkpoint, ModelSpec
-from outrider.sched.model_card import ModelCard
 
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
@@ -112,7 +112,7 @@ def _overridden(config: Any, overrides: dict[str, Any]) -> Any:
         raise ConfigError(f"hf_overrides do not fit the model's config: {error}") from error
 
 
-def read_card(spec: ModelSpec, config: Any) -> ModelCard:
+def read_model_info(spec: ModelSpec, config: Any) -> ModelInfo:
     tokenizer = _from_pretrained(AutoTokenizer, spec, trust_remote_code=False)
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ConfigError(f"{spec.checkpoint.source} has no tokenizer that the tokenizers library can read")
@@ -123,7 +123,7 @@ def read_card(spec: ModelSpec, config: Any) -> ModelCard:
     vocab_size = config.get_text_config().vocab_size
     configured_eos = generation.get("eos_token_id", [])
     eos_ids = {tokenizer.eos_token_id, *(configured_eos if isinstance(configured_eos, list) else [configured_eos])}
-    return ModelCard(
+    return ModelInfo(
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         chat_templates={"default": templates} if isinstance(templates, str) else templates,

@@ -34,9 +34,9 @@ class Recurrence:
 
 
 class StateCache(Protocol):
-    """Numbered slots. Each holds the states of all recurrences at one position, and the inputs of unsettled rows.
+    """Numbered slots. Each holds the states of all recurrences at one position, and the inputs of unverified rows.
 
-    A pass follows each span's `StateUse`. It scans in order of position, so a state has the same bits however it
+    A pass follows each span's `StateUpdate`. It scans in order of position, so a state has the same bits however it
     was reached.
     """
 

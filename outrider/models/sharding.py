@@ -8,29 +8,29 @@ import torch
 from torch import Tensor, nn
 
 from outrider.errors import ConfigError
-from outrider.models.collectives import ShardGroup
+from outrider.models.collectives import TPGroup
 
 _BY_OUTPUTS = {"colwise", "colwise_gather_output"}
 _BY_INPUTS = {"rowwise", "rowwise_split_input"}
 _WHOLE = {"replicated_with_grad_allreduce"}
 
 
-def read_plan(config: Any, num_shards: int) -> dict[str, str]:
+def read_plan(config: Any, tp_size: int) -> dict[str, str]:
     """Styles by the name of a layer, with `*` for numbers. Refuses a model that cannot be cut this many ways."""
     config = config.get_text_config()
-    refusal = f"tensor_parallel_size is {num_shards}, but this {config.model_type} model"
+    refusal = f"tensor_parallel_size is {tp_size}, but this {config.model_type} model"
     plan = getattr(config, "base_model_tp_plan", None)
     if not plan:
         raise ConfigError(f"{refusal} has no tensor-parallel plan in transformers")
     if unknown := set(plan.values()) - _BY_OUTPUTS - _BY_INPUTS - _WHOLE:
         raise ConfigError(f"{refusal} has a plan with {' and '.join(sorted(unknown))}, which Outrider lacks")
     for name in ("num_attention_heads", "num_key_value_heads"):
-        if (count := getattr(config, name, None)) and count % num_shards:
+        if (count := getattr(config, name, None)) and count % tp_size:
             raise ConfigError(f"{refusal} has {name} = {count}, which is not a multiple of it")
     return {name: style for name, style in plan.items() if style not in _WHOLE}
 
 
-def shard_model(model: Any, group: ShardGroup) -> None:
+def shard_model(model: Any, group: TPGroup) -> None:
     """Attention infers its number of heads from the widths, so it needs no change."""
     plan, decoder = read_plan(model.config, group.size), model.get_decoder()
     styles = {name: plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)) for name, _ in decoder.named_modules()}
@@ -45,8 +45,8 @@ def shard_model(model: Any, group: ShardGroup) -> None:
             decoder.set_submodule(name, cut(layer, style, group))
 
 
-def _parts(width: int, num_shards: int) -> list[slice]:
-    return [slice(*ends) for ends in itertools.pairwise(width * rank // num_shards for rank in range(num_shards + 1))]
+def _parts(width: int, tp_size: int) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(width * rank // tp_size for rank in range(tp_size + 1))]
 
 
 def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
@@ -57,14 +57,14 @@ def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     return layer
 
 
-def _cut_outputs(layer: nn.Linear, style: str, group: ShardGroup) -> nn.Module:
+def _cut_outputs(layer: nn.Linear, style: str, group: TPGroup) -> nn.Module:
     parts = _parts(layer.out_features, group.size)
     own = parts[group.rank]
     part = _linear(layer.weight[own], None if layer.bias is None else layer.bias[own])
     return part if style == "colwise" else _Joined(part, [each.stop - each.start for each in parts], group)
 
 
-def _cut_inputs(layer: nn.Linear, style: str, group: ShardGroup) -> nn.Module:
+def _cut_inputs(layer: nn.Linear, style: str, group: TPGroup) -> nn.Module:
     own = _parts(layer.in_features, group.size)[group.rank]
     part = _linear(layer.weight[:, own], layer.bias if group.rank == 0 else None)
     return _Summed(part, slice(None) if style == "rowwise" else own, group)
@@ -73,7 +73,7 @@ def _cut_inputs(layer: nn.Linear, style: str, group: ShardGroup) -> nn.Module:
 class _Joined(nn.Module):
     """Every shard gets all outputs."""
 
-    def __init__(self, part: nn.Module, widths: list[int], group: ShardGroup) -> None:
+    def __init__(self, part: nn.Module, widths: list[int], group: TPGroup) -> None:
         super().__init__()
         self.part = part
         self._widths = widths
@@ -88,7 +88,7 @@ class _Joined(nn.Module):
 class _Summed(nn.Module):
     """Every shard gets the sum of the products over each one's inputs."""
 
-    def __init__(self, part: nn.Module, inputs: slice, group: ShardGroup) -> None:
+    def __init__(self, part: nn.Module, inputs: slice, group: TPGroup) -> None:
         super().__init__()
         self.part = part
         self._inputs = inputs

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from outrider.sched.planning import Planner, Queue
+from outrider.sched.planning import Planner
 from outrider.sched.request import Request
+from outrider.sched.waiting import WaitingQueue
 
 _TOLERATED_SURPLUS = 8  # running requests, beyond twice those of the least busy scorer
 
 
-def admit_waiting(waiting: Queue, planners: Sequence[Planner]) -> None:
+def admit_waiting(waiting: WaitingQueue, planners: Sequence[Planner]) -> None:
     """In order of urgency, until one finds no room. One whose prefix another is prefilling steps aside for it."""
     waiting.resume_deferred()
     while request := waiting.peek():

@@ -3,15 +3,15 @@
 from typing import TYPE_CHECKING
 
 from outrider.errors import Failure
+from outrider.grammar.state import SLOW_TOKEN_SECONDS, GrammarState
+from outrider.kv_cache.prefix_cache import BlockTable
 from outrider.outputs import FinishReason
-from outrider.sched.grammar.state import SLOW_TOKEN_SECONDS, GrammarState
-from outrider.sched.messages import Progress, Ranked, RequestSpec, Verdict
-from outrider.sched.prefixes import Lease
-from outrider.sched.reply_text import ReplyText
-from outrider.sched.vocabulary import Vocabulary
+from outrider.protocol.messages import Progress, RequestSpec, TokenLogprob, VerifyResult
+from outrider.text.detokenizer import IncrementalDetokenizer
+from outrider.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from outrider.sched.grammar.loader import Grammar
+    from outrider.grammar.loader import Grammar
 
 
 class Request:
@@ -22,19 +22,19 @@ class Request:
         self.client = client
         self.spec = spec
         self.tokens = list(spec.prompt)
-        self.text = ReplyText(spec.stop, spec.include_stop, spec.reasoning)
+        self.text = IncrementalDetokenizer(spec.stop, spec.include_stop, spec.reasoning)
         self.grammar: Grammar | None = None
         self.grammar_state: GrammarState | None = None
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.failure: Failure | None = None
-        self.prompt_logprobs: list[list[Ranked]] = []
+        self.prompt_logprobs: list[list[TokenLogprob]] = []
         self.num_cached_tokens: int | None = None  # of its prompt, when it first started
         self.num_crashes = 0  # scorers that were lost while they scored it, since its last token
         # Where it stands on its scorer.
         self.num_computed = 0
-        self.lease = Lease(self.tokens, spec.cache_salt)
-        self.blocks = self.lease.blocks
+        self.block_table = BlockTable(self.tokens, spec.cache_salt)
+        self.blocks = self.block_table.blocks
         self.in_flight = False
         self._vocabulary = vocabulary
         self._eos_ids = eos_ids
@@ -52,39 +52,39 @@ class Request:
 
     @property
     def max_draft_depth(self) -> int:
-        """Zero before the first token, so that drafting never delays it. No guess goes past the reply's end."""
+        """Zero before the first token, so that drafting never delays it. No draft goes past `max_tokens`."""
         is_decoding = self.num_output_tokens > 0 and self.num_uncomputed == 1
         has_slow_grammar = self.grammar_state and not self.grammar_state.is_worth_drafting
         return self.spec.max_tokens - self.num_output_tokens - 1 if is_decoding and not has_slow_grammar else 0
 
     @property
     def prompt_logprobs_from(self) -> int | None:
-        wanted = self.spec.sampling.prompt_logprobs is not None and self.num_output_tokens == 0
-        return len(self.prompt_logprobs) + 1 if wanted else None
+        is_wanted = self.spec.sampling.prompt_logprobs is not None and self.num_output_tokens == 0
+        return len(self.prompt_logprobs) + 1 if is_wanted else None
 
     @property
     def max_cached_tokens(self) -> int:
-        """The rows after these must be computed, for their logits."""
+        """The tokens after these must be computed, for their logits."""
         return (self.prompt_logprobs_from or len(self.tokens)) - 1
 
     def constrain(self, grammar: "Grammar") -> None:
         self.grammar, self.grammar_state = grammar, grammar.start()
 
-    def commit(self, verdict: Verdict, num_drafted: int) -> Progress:
-        """Takes the verdict's tokens one at a time, as plain decoding would, until the reply ends."""
-        self.prompt_logprobs += verdict.prompt_logprobs
+    def commit(self, result: VerifyResult, num_drafted: int) -> Progress:
+        """Takes the verified tokens one at a time, as plain decoding would, until the reply ends."""
+        self.prompt_logprobs += result.prompt_logprobs
         num_before = len(self.tokens)
-        for token in verdict.tokens:
+        for token in result.tokens:
             self._commit_token(token)
             if self.finish_reason:
                 self.text.flush()
                 break
         tokens = self.tokens[num_before:]
-        prompt_logprobs: list[list[Ranked]] = []
+        prompt_logprobs: list[list[TokenLogprob]] = []
         if tokens:
             self.num_crashes = 0
             prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
-        logprobs = verdict.logprobs[: len(tokens)]
+        logprobs = result.logprobs[: len(tokens)]
         text, num_cached = self.text.take(), self.num_cached_tokens or 0
         return Progress(
             self.spec.id, tokens, text, num_drafted, logprobs, prompt_logprobs, num_cached_tokens=num_cached
@@ -92,7 +92,7 @@ class Request:
 
     def resume(self) -> None:
         """Commits the tokens that the client already holds, and drops their text, which it holds too."""
-        self.commit(Verdict(self.key, tokens=self.spec.reply), num_drafted=0)
+        self.commit(VerifyResult(self.key, tokens=self.spec.reply), num_drafted=0)
 
     def fail(self, failure: Failure) -> None:
         self.finish_reason, self.failure = "error", failure
@@ -104,7 +104,7 @@ class Request:
             self.grammar_state.advance(token)
         self.tokens.append(token)
         is_eos = token in self._eos_ids
-        ends = token in spec.sampling.end_tokens
+        ends = token in spec.sampling.stop_token_ids
         is_last = self.num_output_tokens == spec.max_tokens
         # A grammar admits no control token but EOS and those that it spells out, which belong to its text.
         skipped = is_eos if self.grammar else spec.skip_special_tokens and token in self._vocabulary.special_ids

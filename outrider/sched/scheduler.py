@@ -1,4 +1,4 @@
-"""The scheduler role: it owns every request, reacts to messages and never waits for one."""
+"""The scheduler role: it owns every request, and reacts to messages without ever blocking."""
 
 import itertools
 import time
@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 
 from outrider.errors import Failure
-from outrider.sched import messages as m
+from outrider.protocol import messages as m
 from outrider.sched.admission import admit_waiting
-from outrider.sched.constraints import Constraints
-from outrider.sched.context import Context, ProposerLink, SchedulerSpec
-from outrider.sched.feed import Feed
-from outrider.sched.lane import Lane
+from outrider.sched.autoscaling import Autoscaler
+from outrider.sched.context import Context, SchedulerSpec
+from outrider.sched.grammar_jobs import GrammarJobs
+from outrider.sched.proposer_client import ProposerClient
+from outrider.sched.replica import ReplicaScheduler
 from outrider.sched.request import Request
-from outrider.sched.scaling import Scaling
-from outrider.sched.vocabulary import Vocabulary
+from outrider.text.vocabulary import Vocabulary
 
 _CANCELLED = Failure("service", "the request was cancelled")
 _MAX_CRASHES = 4
@@ -27,22 +27,22 @@ class Scheduler:
     # From the first scorer that is ready, or from the scheduler before this one. No client comes earlier.
     _serving: m.Serving
     _vocabulary: Vocabulary
-    _constraints: Constraints
+    _grammar_jobs: GrammarJobs
 
     def __init__(self, spec: SchedulerSpec, send: m.Send, clock: Callable[[], float] = time.monotonic) -> None:
         self._context = Context(spec, send, clock, step_ids=itertools.count(spec.first_step))
         self._send = send
         self._keys = itertools.count()
         self._requests: dict[tuple[str, int], Request] = {}
-        self._lanes: dict[str, Lane] = {}
-        self._proposers: dict[str, ProposerLink] = {}
+        self._replicas: dict[str, ReplicaScheduler] = {}
+        self._proposers: dict[str, ProposerClient] = {}
         self._actors: dict[str, m.ActorInfo] = {}
         self._incarnations: dict[str, int] = {}  # the oldest that is still listened to, by address
         self._awaited = set(spec.workers)
-        self._has_card = False
+        self._knows_model = False
         self._outbox: dict[str, list[m.Event]] = defaultdict(list)
-        self._retired: list[Request] = []
-        self._scaling = Scaling(self._context)
+        self._finished: list[Request] = []
+        self._autoscaler = Autoscaler(self._context)
         self._down_since: float | None = None
         self._refusal = ""
         if spec.serving:
@@ -53,12 +53,12 @@ class Scheduler:
         oldest = self._incarnations.get(envelope.sender, 0)
         if envelope.incarnation < oldest:
             return
-        if envelope.incarnation > oldest:  # a replacement's word may overtake the news of the loss
+        if envelope.incarnation > oldest:  # a new actor's first message can arrive before `Lost`
             self._incarnations[envelope.sender] = envelope.incarnation
             self._on_lost(envelope.sender)
         self._react(envelope.sender, envelope.message)
-        if self._has_card:
-            for request in self._constraints.settled():
+        if self._knows_model:
+            for request in self._grammar_jobs.take_done():
                 if request.finish_reason:
                     self._report(request)
                 else:
@@ -70,20 +70,16 @@ class Scheduler:
         self._flush()
 
     def close(self) -> None:
-        if self._has_card:
-            self._constraints.close()
+        if self._knows_model:
+            self._grammar_jobs.close()
 
     def _react(self, sender: str, message: m.Message) -> None:
         match message:
-            case m.Verdicts():
-                for lane in self._lanes.values():
-                    for request, progress in lane.on_verdicts(message):
-                        self._on_progress(lane, request, progress)
-            case m.Drafts():
+            case m.Drafts() | m.VerifyResults():
                 if proposer := self._proposers.get(sender):
                     proposer.is_late = False
-                for lane in self._lanes.values():
-                    lane.on_drafts(message)
+                for replica in self._replicas.values():
+                    replica.resume(message.step, message)
             case m.Submit(specs):
                 for spec in specs:
                     self._submit(sender, spec)
@@ -95,8 +91,8 @@ class Scheduler:
                 self._on_started(sender, actor)
             case m.ScorerReady():
                 self._on_scorer(sender, message)
-            case m.ProposerReady(drafters, feature_need):
-                self._proposers[sender] = ProposerLink(sender, drafters, Feed(feature_need))
+            case m.ProposerReady():
+                self._proposers[sender] = ProposerClient(sender, message)
                 self._on_ready(sender)
             case m.Lost(address, incarnation, failure) if incarnation >= self._incarnations.get(address, 0):
                 if failure.kind == "config":
@@ -106,13 +102,13 @@ class Scheduler:
 
     def _advance(self) -> None:
         self._down_since, self._refusal = None, ""
-        planners = [lane.planner for lane in self._lanes.values() if lane is not self._scaling.draining]
+        planners = [replica.planner for replica in self._replicas.values() if replica is not self._autoscaler.draining]
         admit_waiting(self._context.waiting, planners)
-        if drained := self._scaling.review(list(self._lanes.values())):
+        if drained := self._autoscaler.review(list(self._replicas.values())):
             self._on_lost(drained.address)
         proposers = list(self._proposers.values())
-        for index, lane in enumerate(self._lanes.values()):
-            lane.advance(proposers[index % len(proposers)] if proposers else None)
+        for index, replica in enumerate(self._replicas.values()):
+            replica.start_steps(proposers[index % len(proposers)] if proposers else None)
 
     def _wait_for_workers(self) -> None:
         """Past the deadline every request fails, and so does each new one until the workers are back."""
@@ -124,31 +120,31 @@ class Scheduler:
             self._fail(list(self._requests.values()), failure)
 
     def _flush(self) -> None:
-        """After the next step has been sent, since that is what every stream waits for."""
+        """After the next step has been sent, since that is what every running request waits for."""
         for client, events in self._outbox.items():
             self._send(m.FRONT, m.ToClient(client, events))
         self._outbox.clear()
-        if not self._retired:
+        if not self._finished:
             return
-        workers: list[Lane | ProposerLink] = [*self._lanes.values(), *self._proposers.values()]
+        workers: list[ReplicaScheduler | ProposerClient] = [*self._replicas.values(), *self._proposers.values()]
         for worker in workers:
-            if forget := worker.forget(self._retired):
+            if forget := worker.forget(self._finished):
                 self._send(worker.address, forget)
-        self._retired.clear()
+        self._finished.clear()
 
     # Requests
 
     def _submit(self, client: str, spec: m.RequestSpec) -> None:
         if (client, spec.id) in self._requests:
             return
-        request = Request(next(self._keys), client, spec, self._vocabulary, self._serving.card.eos_token_ids)
+        request = Request(next(self._keys), client, spec, self._vocabulary, self._serving.model_info.eos_token_ids)
         self._requests[client, spec.id] = request
         self._context.stats.totals["replays"] += bool(spec.reply)
         if len(self._requests) > self._context.spec.max_queued:
             request.fail(Failure("overloaded", f"the queue is full, at {self._context.spec.max_queued} requests"))
             self._report(request)
         elif spec.grammar:
-            self._constraints.compile(request)
+            self._grammar_jobs.compile(request)
         else:
             self._enqueue(request)
 
@@ -157,7 +153,7 @@ class Scheduler:
         if not request.finish_reason:
             self._context.waiting.push(request)
         elif request.finish_reason == "stop" and request.grammar:  # only its check was outstanding
-            self._constraints.check(request)
+            self._grammar_jobs.check(request)
         else:
             self._report(request)
 
@@ -174,21 +170,20 @@ class Scheduler:
     def _withdraw(self, requests: list[Request], failure: Failure) -> None:
         for request in requests:
             request.fail(failure)
-            self._constraints.abandon(request)
+            self._grammar_jobs.abandon(request)
             self._context.waiting.discard(request)
-            self._retired.append(request)
-            for lane in self._lanes.values():
-                if request in lane.planner.running:
-                    lane.planner.release(request)
+            self._finished.append(request)
+            for replica in self._replicas.values():
+                if request in replica.planner.running:
+                    replica.planner.release(request)
 
-    def _on_progress(self, lane: Lane, request: Request, progress: m.Progress) -> None:
+    def _on_progress(self, request: Request, progress: m.Progress) -> None:
         if request.finish_reason:
-            lane.planner.release(request)
-            self._retired.append(request)
+            self._finished.append(request)
             if request.finish_reason != "stop" or not request.grammar:
                 self._report(request, progress)
                 return
-            self._constraints.check(request)
+            self._grammar_jobs.check(request)
         if progress.tokens:
             self._outbox[request.client].append(progress)
 
@@ -210,29 +205,29 @@ class Scheduler:
 
     def _on_started(self, address: str, actor: m.ActorInfo) -> None:
         self._actors[address] = actor
-        if address.startswith("proposer") and self._has_card:
-            self._send(address, m.ProposerSetup(self._serving.card, self._context.spec.first_step))
+        if address.startswith("proposer") and self._knows_model:
+            self._send(address, m.ProposerSetup(self._serving.model_info, self._context.spec.first_step))
         if address == m.SAMPLER:
             self._replay_steps()  # a draft that came while there was no sampler has started one
             self._on_ready(address)
 
     def _on_scorer(self, address: str, scorer: m.ScorerReady) -> None:
-        if not self._has_card:
-            self._learn_model(m.Serving(scorer.card, scorer.weights_id, scorer.capabilities.numeric_class))
+        if not self._knows_model:
+            self._learn_model(m.Serving(scorer.model_info, scorer.weights_id, scorer.capabilities.numeric_class))
         if reason := _mismatch(scorer, self._serving):
             failure = Failure("config", f"the {address} {reason}")
             self._send(m.FRONT, m.Lost(address, self._incarnations.get(address, 0), failure))
             return
-        self._lanes[address] = Lane(address, scorer, self._context)
+        self._replicas[address] = ReplicaScheduler(address, scorer, self._context, self._on_progress)
         self._on_ready(address)
 
     def _learn_model(self, serving: m.Serving) -> None:
-        self._serving, self._has_card, card = serving, True, serving.card
+        self._serving, self._knows_model, model_info = serving, True, serving.model_info
         for started in list(self._actors):
             self._on_started(started, self._actors[started])
-        self._vocabulary = Vocabulary.from_card(card)
-        self._constraints = Constraints(
-            self._vocabulary, card.eos_token_ids, wake=lambda: self._send(m.SCHEDULER, m.Tick())
+        self._vocabulary = Vocabulary.from_model_info(model_info)
+        self._grammar_jobs = GrammarJobs(
+            self._vocabulary, model_info.eos_token_ids, wake=lambda: self._send(m.SCHEDULER, m.Tick())
         )
 
     def _on_ready(self, address: str) -> None:
@@ -244,10 +239,10 @@ class Scheduler:
         self._actors.pop(address, None)
         if proposer := self._proposers.pop(address, None):
             proposer.is_late = True
-        if lane := self._lanes.pop(address, None):
-            self._scaling.draining = None
-            scored = lane.abandon_steps()
-            lane.replay(list(lane.planner.running))
+        if replica := self._replicas.pop(address, None):
+            self._autoscaler.draining = None
+            scored = replica.abandon_steps()
+            replica.replay(list(replica.planner.running))
             for request in scored:
                 request.num_crashes += 1
             culprits = [request for request in scored if request.num_crashes >= _MAX_CRASHES]
@@ -256,16 +251,16 @@ class Scheduler:
             self._replay_steps()
 
     def _replay_steps(self) -> None:
-        for lane in self._lanes.values():
-            lane.replay(lane.abandon_steps())
+        for replica in self._replicas.values():
+            replica.replay(replica.abandon_steps())
 
     def _missing_roles(self) -> list[str]:
         """Those without which no token can be made."""
         lacks_sampler = m.SAMPLER not in self._actors and m.SAMPLER in self._context.spec.workers
-        return ["scorer"] * (not self._lanes) + [m.SAMPLER] * lacks_sampler
+        return ["scorer"] * (not self._replicas) + [m.SAMPLER] * lacks_sampler
 
     def _status(self) -> dict[str, Any]:
-        pools = [lane.planner.pool for lane in self._lanes.values()]
+        pools = [replica.planner.pool for replica in self._replicas.values()]
         return {
             "actors": [
                 {"role": address.partition("/")[0], "address": address, **msgspec.structs.asdict(actor)}
@@ -274,8 +269,8 @@ class Scheduler:
             "missing": self._missing_roles(),
             "numeric_class": self._serving.numeric_class,
             "requests": {
-                "running": sum(len(lane.planner.running) for lane in self._lanes.values()),
-                "waiting": len(self._context.waiting) + len(self._constraints),
+                "running": sum(len(replica.planner.running) for replica in self._replicas.values()),
+                "waiting": len(self._context.waiting) + len(self._grammar_jobs),
             },
             "cache": {
                 "blocks": sum(pool.num_blocks for pool in pools),

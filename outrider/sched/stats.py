@@ -3,7 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from outrider.sched.draft import Draft
+from outrider.protocol.draft import Draft
+from outrider.protocol.messages import Progress, Timing
+from outrider.sched.request import Request
 
 
 class Stats:
@@ -18,12 +20,25 @@ class Stats:
         self._drafted_by_source: Counter[str] = Counter()
         self._accepted_by_source: Counter[str] = Counter()
 
-    def count_draft(self, draft: Draft, delivered_path: list[int], source_names: list[str]) -> None:
+    def count_step(self, timing: Timing, seconds: float) -> None:
+        self.totals["steps"] += 1
+        self.seconds["pass"] += timing.pass_seconds
+        self.seconds["logits"] += timing.logits_seconds
+        self.seconds["messages"] += seconds - timing.pass_seconds - timing.logits_seconds
+
+    def count_tokens(self, request: Request, progress: Progress, has_prefix_cache: bool) -> None:
+        self.totals["generation_tokens"] += len(progress.tokens)
+        if 0 < len(progress.tokens) == request.num_output_tokens:  # its prefill has just ended
+            self.totals["prompt_tokens"] += len(request.spec.prompt)
+            self.totals["prefix_cache_queries"] += len(request.spec.prompt) * has_prefix_cache
+            self.totals["prefix_cache_hits"] += progress.num_cached_tokens
+
+    def count_draft(self, draft: Draft, accepted: list[int], source_names: list[str]) -> None:
         self._num_drafts += 1
-        self._num_accepted_branches += any(draft.parents.index(draft.parents[i]) != i for i in delivered_path)
-        self._accepted_by_position.update(range(len(delivered_path)))
+        self._num_accepted_branches += any(draft.parents.index(draft.parents[index]) != index for index in accepted)
+        self._accepted_by_position.update(range(len(accepted)))
         self._drafted_by_source.update(source_names[source] for source in draft.sources)
-        self._accepted_by_source.update(source_names[draft.sources[guess]] for guess in delivered_path)
+        self._accepted_by_source.update(source_names[draft.sources[index]] for index in accepted)
 
     def report(self) -> dict[str, Any]:
         return {

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from outrider.models.features import FINAL
+from outrider.models.hidden_states import FINAL
 from outrider.training.recording import Answered
 
 _WINDOW = 64  # rows that are learned from
@@ -44,8 +44,8 @@ class Batch(NamedTuple):
 
 
 class Corpus:
-    def __init__(self, requests: dict[int, Answered], folder: Path, taps: Sequence[int], depth: int) -> None:
-        self._requests, self._folder, self._taps, self._depth = requests, folder, taps, depth
+    def __init__(self, requests: dict[int, Answered], folder: Path, aux_layer_ids: Sequence[int], depth: int) -> None:
+        self._requests, self._folder, self._taps, self._depth = requests, folder, aux_layer_ids, depth
         self.windows = [
             Window(number, index, start)
             for number, (prompt, answers) in requests.items()
@@ -72,13 +72,13 @@ class Corpus:
         skipped = sum(map(len, answers[: window.answer]))
         with safe_open(file_of(self._folder, window.request), "pt") as file:
 
-            def rows(tap: int, a: int, b: int) -> Tensor:
-                stored, cut = file.get_slice(str(tap)), len(prompt)
+            def rows(layer_id: int, a: int, b: int) -> Tensor:
+                stored, cut = file.get_slice(str(layer_id)), len(prompt)
                 return torch.cat(
                     [stored[min(a, cut) : min(b, cut)], stored[skipped + max(a, cut) : skipped + max(b, cut)]]
                 )
 
-            features = torch.cat([rows(tap, first, end) for tap in self._taps], dim=1)
+            features = torch.cat([rows(layer_id, first, end) for layer_id in self._taps], dim=1)
             finals = rows(FINAL, window.start, int(inside.max()) + 1)[inside - window.start]
         return Batch(
             features.float(),

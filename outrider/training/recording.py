@@ -11,8 +11,8 @@ from torch import Tensor
 
 from outrider.errors import ConfigError
 from outrider.models.base import Runner
-from outrider.models.batch import Span
-from outrider.sched.messages import StateUse
+from outrider.models.batch import SequenceInput
+from outrider.protocol.messages import StateUpdate
 
 _PROMPT_STATE, _ANSWER_STATE = range(2)
 
@@ -22,22 +22,25 @@ class Answered(NamedTuple):
     answers: list[list[int]]
 
 
-def is_recorded(path: Path, taps: Sequence[int]) -> bool:
+def is_recorded(path: Path, aux_layer_ids: Sequence[int]) -> bool:
     try:
         with safe_open(path, "pt") as file:
-            return set(map(str, taps)) <= set(file.keys())
+            return set(map(str, aux_layer_ids)) <= set(file.keys())
     except (FileNotFoundError, SafetensorError):  # a power cut can leave one short
         return False
 
 
-def record(runner: Runner, taps: Sequence[int], request: Answered, path: Path) -> None:
+def record(runner: Runner, aux_layer_ids: Sequence[int], request: Answered, path: Path) -> None:
     """The file has a tensor for each tap, with the rows of the prompt and then of each answer."""
     parts = [_read(runner, request.prompt, 0, _PROMPT_STATE)]
     parts += [_read(runner, answer, len(request.prompt), _ANSWER_STATE) for answer in request.answers]
-    by_tap = torch.cat(parts).chunk(len(taps), dim=1)
+    by_tap = torch.cat(parts).chunk(len(aux_layer_ids), dim=1)
     partial = path.with_suffix(".partial")
     save_file(
-        {str(tap): rows.clone(memory_format=torch.contiguous_format) for tap, rows in zip(taps, by_tap, strict=True)},
+        {
+            str(layer_id): rows.clone(memory_format=torch.contiguous_format)
+            for layer_id, rows in zip(aux_layer_ids, by_tap, strict=True)
+        },
         partial,
     )
     partial.replace(path)
@@ -49,9 +52,9 @@ def _read(runner: Runner, tokens: list[int], first_slot: int, state_slot: int) -
     if end > runner.num_blocks * block_size:
         raise ConfigError(f"too little memory: the cache cannot hold a text of {end} tokens")
     source = _PROMPT_STATE if first_slot else None
-    for start in range(first_slot, end, runner.max_rows):
-        chunk = tokens[start - first_slot :][: runner.max_rows]
-        state = StateUse(source, start, state_slot, start + len(chunk)) if runner.num_states else None
-        runner.forward([Span(chunk, start, range(-(-end // block_size)), (), state=state)])
+    for start in range(first_slot, end, runner.max_num_tokens):
+        chunk = tokens[start - first_slot :][: runner.max_num_tokens]
+        state = StateUpdate(source, start, state_slot, start + len(chunk)) if runner.num_states else None
+        runner.forward([SequenceInput(chunk, start, range(-(-end // block_size)), (), state=state)])
         source = state_slot
-    return runner.read_features(range(first_slot, end))
+    return runner.read_hidden_states(range(first_slot, end))

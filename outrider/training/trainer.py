@@ -43,7 +43,7 @@ class Trainer:
         self._learned = {name: weight for name, weight in self.head.named_parameters() if weight.requires_grad}
         self._optimizer = torch.optim.AdamW(self._learned.values(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
-    def train(self, num_epochs: int, held_back: Corpus, state_file: Path) -> list[float]:
+    def train(self, num_epochs: int, banned_tokens: Corpus, state_file: Path) -> list[float]:
         """Returns `acceptance` on the held-back part, which it also shows after each epoch."""
         steps_per_epoch = math.ceil(len(self._corpus.windows) / _WINDOWS_PER_STEP)
         num_steps, first, saved = num_epochs * steps_per_epoch, self._resume(state_file), time.monotonic()
@@ -54,11 +54,11 @@ class Trainer:
                 bar.set_postfix(loss=f"{self._step(windows, step, num_steps):.2f}", refresh=False)
                 bar.update()
                 if (step + 1) % steps_per_epoch == 0 and step + 1 < num_steps:
-                    bar.write(f"Epoch {(step + 1) // steps_per_epoch}: {describe(self.acceptance(held_back))}")
+                    bar.write(f"Epoch {(step + 1) // steps_per_epoch}: {describe(self.acceptance(banned_tokens))}")
                 if time.monotonic() > saved + _SAVE_SECONDS:
                     self._save_state(state_file, step + 1)
                     saved = time.monotonic()
-        return self.acceptance(held_back)
+        return self.acceptance(banned_tokens)
 
     def acceptance(self, corpus: Corpus) -> list[float]:
         """For each depth, how often a greedy chain of guesses is right that far."""

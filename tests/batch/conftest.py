@@ -1,3 +1,3 @@
-from tests.api.conftest import llm, model
+from tests.server.conftest import llm, model
 
 __all__ = ["llm", "model"]

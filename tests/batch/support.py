@@ -1,8 +1,8 @@
 import json
 from contextlib import closing
 
-from outrider.cluster.batch.backlog import Shard
-from outrider.cluster.batch.job import Job
+from outrider.batch.backlog import Shard
+from outrider.batch.job import Job
 
 
 def requests(count, **fields):
@@ -29,6 +29,6 @@ def texts_of(data):
 def expected_texts(llm, lines):
     """From the handle, which shares no code with the batch job's reading and writing."""
     options = [{key: line[key] for key in line.keys() - {"custom_id", "prompt"}} for line in lines]
-    params = [llm.preparer.default_params(**fields) for fields in options]
+    params = [llm.input_processor.default_params(**fields) for fields in options]
     outputs = llm.generate([line["prompt"] for line in lines], params, use_tqdm=False)
     return [(line["custom_id"], output.outputs[0].text) for line, output in zip(lines, outputs, strict=True)]

@@ -5,14 +5,14 @@ from contextlib import closing
 import msgspec
 import pytest
 
-from outrider.cluster.batch import runner
-from outrider.cluster.batch.backlog import Shard
-from outrider.cluster.batch.job import Job
-from outrider.cluster.batch.storage import BatchError
+from outrider.batch import runner
+from outrider.batch.backlog import Shard
+from outrider.batch.job import Job
+from outrider.batch.storage import BatchError
 from outrider.errors import Failure, ServiceError
-from outrider.sched.messages import SCHEDULER_LOST
-from tests.api.support import ENGINE_FLAGS, MESSAGES, NEVER_VALID, ScriptedService
+from outrider.protocol.messages import SCHEDULER_LOST
 from tests.batch.support import expected_texts, jsonl, requests, rows_of, run_job, texts_of
+from tests.server.support import ENGINE_FLAGS, MESSAGES, NEVER_VALID, ScriptedService
 from tests.support.cluster import BIN, kill_tree, wait_until
 
 

@@ -7,12 +7,12 @@ from contextlib import closing
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from outrider.cluster.api import bodies
-from outrider.cluster.batch import backlog
-from outrider.cluster.batch.backlog import Shard
-from outrider.cluster.batch.job import Job
-from tests.api.support import MESSAGES
+from outrider.batch import backlog
+from outrider.batch.backlog import Shard
+from outrider.batch.job import Job
+from outrider.server import bodies
 from tests.batch.support import jsonl, requests, rows_of, run_job
+from tests.server.support import MESSAGES
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=()), max_size=4),

@@ -11,10 +11,10 @@ from moto.server import ThreadedMotoServer
 from s3fs import S3FileSystem
 from s3fs.errors import translate_boto_error
 
-from outrider.cluster.batch import outputs
-from outrider.cluster.batch.backlog import Shard
-from outrider.cluster.batch.job import Job
-from outrider.cluster.batch.storage import BatchError
+from outrider.batch import outputs
+from outrider.batch.backlog import Shard
+from outrider.batch.job import Job
+from outrider.batch.storage import BatchError
 from tests.batch.support import expected_texts, jsonl, requests, run_job, texts_of
 
 LINES = requests(12)

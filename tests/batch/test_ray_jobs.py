@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from outrider import SamplingParams
-from tests.api.support import running_server
 from tests.batch.support import expected_texts, jsonl, requests, rows_of
+from tests.server.support import running_server
 from tests.support.cluster import Cluster, wait_until
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples/extract_records.py")

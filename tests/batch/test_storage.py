@@ -9,8 +9,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
 
-from outrider.cluster.batch.backlog import Backlog, Shard
-from outrider.cluster.batch.storage import BatchError, Location
+from outrider.batch.backlog import Backlog, Shard
+from outrider.batch.storage import BatchError, Location
 from tests.batch.support import jsonl, requests
 
 INPUT = jsonl(requests(3))

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from tokenizers import Tokenizer, models
 
-from outrider.cluster.chat import Chat, ChatRenderer, RenderedChat
+from outrider.chat import Chat, ChatRenderer, RenderedChat
+from outrider.model_info import ModelInfo
 from outrider.outputs import Delta
 from outrider.sampling_params import SamplingParams
-from outrider.sched.model_card import ModelCard
 
 
 def template_with(calls: str) -> str:
@@ -86,7 +86,7 @@ def tokenizer_with(special_tokens: Iterable[str]) -> Tokenizer:
 def renderer_for(template: str | dict[str, str], special_tokens: Iterable[str] = SPECIAL_TOKENS) -> ChatRenderer:
     templates = {"default": template} if isinstance(template, str) else template
     tokenizer_json = tokenizer_with(special_tokens).to_str()
-    return ChatRenderer(ModelCard(tokenizer_json, {"bos_token": "<s>"}, templates, 16, 1024, (2,), {}))
+    return ChatRenderer(ModelInfo(tokenizer_json, {"bos_token": "<s>"}, templates, 16, 1024, (2,), {}))
 
 
 def render(family: str, params: SamplingParams | None = None, *, thinks: bool = False, **fields) -> RenderedChat:

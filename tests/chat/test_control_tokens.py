@@ -6,9 +6,9 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from outrider.cluster.chat import Chat, ChatRenderer
+from outrider.chat import Chat, ChatRenderer
+from outrider.model_info import ModelInfo
 from outrider.sampling_params import SamplingParams
-from outrider.sched.model_card import ModelCard
 from tests.chat.support import PLAIN
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "§stop"]
@@ -53,8 +53,8 @@ def tokenizer(request):
 
 
 def encode(tokenizer, template=TEMPLATE, **fields):
-    card = ModelCard(tokenizer.to_str(), {}, {"default": template}, tokenizer.get_vocab_size(), 4096, (1,), {})
-    renderer, chat = ChatRenderer(card), Chat(**fields)
+    model_info = ModelInfo(tokenizer.to_str(), {}, {"default": template}, tokenizer.get_vocab_size(), 4096, (1,), {})
+    renderer, chat = ChatRenderer(model_info), Chat(**fields)
     text = renderer.render(chat, SamplingParams()).text
     return text, renderer.without_forged_tokens(chat, tokenizer.encode(text).ids)
 

@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from outrider.cluster.chat import Chat, reasoning_in
+from outrider.chat import Chat, reasoning_in
 from outrider.errors import InvalidRequestError
 from outrider.outputs import Delta
 from outrider.sampling_params import SamplingParams
@@ -227,10 +227,10 @@ def test_reasoning_in_a_raw_prompt(text, expected):
 def test_importing_and_rendering_stay_light():
     script = """
 import sys
-import outrider.cluster.chat
+import outrider.chat
 assert not {"transformers", "torch", "xgrammar"} & sys.modules.keys()
-from outrider.cluster.chat.template import ChatTemplate
-ChatTemplate("x", {}).prompt_of(outrider.cluster.chat.Chat(messages=[{"role": "user", "content": ""}]))
+from outrider.chat.template import ChatTemplate
+ChatTemplate("x", {}).prompt_of(outrider.chat.Chat(messages=[{"role": "user", "content": ""}]))
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

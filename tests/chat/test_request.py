@@ -2,7 +2,7 @@ import pytest
 from openai.types.chat import ChatCompletionMessage
 from pydantic import ValidationError
 
-from outrider.cluster.chat import Chat
+from outrider.chat import Chat
 from tests.chat.support import QUESTION, TOOLS
 
 CALL = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}

@@ -5,9 +5,9 @@ from datetime import datetime
 import pytest
 from transformers import AutoTokenizer
 
-from outrider.cluster.chat import Chat, ChatRenderer
+from outrider.chat import Chat, ChatRenderer
+from outrider.model_info import ModelInfo
 from outrider.sampling_params import SamplingParams
-from outrider.sched.model_card import ModelCard
 from tests.chat.support import QUESTION, TOOLS, written
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -23,7 +23,7 @@ def stock():
 def encode(stock):
     backend = stock.backend_tokenizer
     renderer = ChatRenderer(
-        ModelCard(backend.to_str(), {}, {"default": stock.chat_template}, len(stock), 4096, (0,), {})
+        ModelInfo(backend.to_str(), {}, {"default": stock.chat_template}, len(stock), 4096, (0,), {})
     )
 
     def encode(messages, **fields):

@@ -132,7 +132,7 @@ def test_a_name_is_shared_by_the_same_config_and_refused_to_another(service, exp
 
 def test_a_client_of_another_version_is_refused(service):
     script = """
-        from outrider.sched import messages
+        from outrider.protocol import messages
         messages.PROTOCOL = "another"
         try:
             connect("shared", ADDRESS)
@@ -171,9 +171,25 @@ def test_a_client_that_pauses_for_longer_than_its_lease_gets_its_whole_reply(ser
     assert service.run(script) == [True, 1]
 
 
+@pytest.mark.slow
+def test_a_frozen_front_ends_requests_in_an_error(service):
+    script = """
+        import os, signal
+        llm = LLM(MODEL, address=ADDRESS, placement="fused", num_threads=1, recovery_timeout=1)
+        front = ray.get(llm._connection._front.__ray_call__.remote(lambda _: os.getpid()))
+        os.kill(front, signal.SIGSTOP)
+        try:
+            llm.generate("hello", PARAMS, use_tqdm=False)
+        except ServiceError as error:
+            print(json.dumps(str(error)))
+        os.kill(front, signal.SIGCONT)
+    """
+    assert service.run(script) == "the service is gone"
+
+
 def test_stopping_ends_open_streams_and_frees_every_actor(service):
     script = """
-        from outrider.cluster.service import remote
+        from outrider.cluster import remote
         llm = connect("shared", ADDRESS)
         pids = [actor["pid"] for actor in llm.status()["actors"]]
         stream = llm.stream("hello", ENDLESS)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from outrider import LLM, ConfigError
-from outrider.cluster.service.private_ray import private_home
+from outrider.cluster.private_ray import private_home
 from tests.support.cluster import is_alive, kill_tree, wait_until
 
 SCRIPT = """
@@ -94,7 +94,7 @@ def test_a_failed_start_is_one_clear_error_and_leaves_nothing(tiny_model):
 
 def test_the_home_of_a_killed_process_is_removed_and_that_of_a_living_one_is_kept():
     script = """
-from outrider.cluster.service.private_ray import private_home
+from outrider.cluster.private_ray import private_home
 with private_home() as home:
     print(home, flush=True)
     input()

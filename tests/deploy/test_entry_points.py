@@ -12,8 +12,8 @@ import httpx2
 import pytest
 
 from scripts.check_manifests import DEPLOY, render
-from tests.api.support import running_server
 from tests.deploy.support import config_text, groups, one, server_container
+from tests.server.support import running_server
 from tests.support import vendors
 from tests.support.cluster import Cluster, wait_until
 from tests.support.engine import greedy, local, reply

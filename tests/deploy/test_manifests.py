@@ -6,8 +6,8 @@ import shlex
 import pytest
 import yaml
 
-from outrider.cluster.config import Config
-from outrider.cluster.service.private_ray import private_environment
+from outrider.cluster.private_ray import private_environment
+from outrider.config import Config
 from scripts.check_manifests import DEPLOY, EXAMPLES, render
 from tests.deploy.support import cluster_spec, config_text, groups, one, pod_templates, server_container
 

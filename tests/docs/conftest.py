@@ -8,8 +8,8 @@ import uvicorn
 
 import outrider
 from outrider import LLM, Config
-from outrider.cluster.api import server
-from outrider.cluster.api.app import create_app
+from outrider.server import server
+from outrider.server.app import create_app
 
 SERVED_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

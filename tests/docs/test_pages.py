@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 import outrider
 from outrider import Config, SamplingParams
-from outrider.cluster.cli import app
+from outrider.cli import app
 from tests.batch.support import rows_of, run_job
 
 ROOT = Path(__file__).parents[2]

@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 
-from outrider.drafters.base import Drafter, DraftStream, Guess
-from outrider.drafters.growth import Grower
-from outrider.sched.costs import PassCosts
-from outrider.sched.messages import DraftCall, Join, Prices, Sampling, Update
+from outrider.drafters.base import Drafter, DraftRequestState, DraftToken
+from outrider.drafters.growth import TreeBuilder
+from outrider.pass_costs import PassCosts
+from outrider.protocol.messages import DraftBatch, NewRequestData, Prices, RequestUpdate, SamplingSpec
 
 RIGHT, WRONG = 1, 2
 
@@ -17,12 +17,12 @@ class Fake(Drafter):
     def __init__(self, guesses, is_costly=False):
         self.guesses, self.num_passes = guesses, 0
         if is_costly:
-            self.costs = PassCosts({1: 0.002, 16: 0.004}, max_rows=64)
+            self.costs = PassCosts({1: 0.002, 16: 0.004}, max_num_tokens=64)
             self.costs.observe = lambda *_: None
 
     def guess(self, places):
         self.num_passes += 1
-        return [self.guesses(stream) for stream, _ in places]
+        return [self.guesses(request) for request, _ in places]
 
 
 @pytest.fixture(autouse=True)
@@ -32,15 +32,15 @@ def _clock():
         yield
 
 
-def stream(key=0):
-    stream = DraftStream(key, Join(Sampling(), num_prompt_tokens=1))
-    stream.apply(Update(key, [0, 0]))
-    return stream
+def request(key=0):
+    request = DraftRequestState(key, NewRequestData(SamplingSpec(), num_prompt_tokens=1))
+    request.apply(RequestUpdate(key, [0, 0]))
+    return request
 
 
-def grow(grower, streams, num_rows=6, trees=True):
-    call = DraftCall(1, [], max_size=31, trees=trees, prices=Prices([0.05] * num_rows, second=40.0))
-    return grower.grow(call, dict.fromkeys(streams, 100))
+def grow(grower, requests, num_rows=6, trees=True):
+    call = DraftBatch(1, [], max_size=31, trees=trees, prices=Prices([0.05] * num_rows, per_second=40.0))
+    return grower.grow(call, dict.fromkeys(requests, 100))
 
 
 def decode(grower, one, num_steps):
@@ -48,52 +48,55 @@ def decode(grower, one, num_steps):
     for _ in range(num_steps):
         draft = grow(grower, [one]).get(one.key)
         num_accepted = max(len(path) for path in draft.paths() if WRONG not in path) if draft else 0
-        one.apply(Update(one.key, [RIGHT] * (num_accepted + 1)))
+        one.apply(RequestUpdate(one.key, [RIGHT] * (num_accepted + 1)))
     return draft.tokens if draft else []
 
 
 def test_second_guesses_get_the_rows_that_a_longer_chain_would_waste():
-    grower = Grower([Fake(lambda _: [Guess(7, 0.6), Guess(8, 0.3)], is_costly=True)])
-    assert set(grow(grower, [stream()], num_rows=4)[0].paths()[1:]) == {(7,), (7, 7), (8,), (7, 7, 7)}
-    chain = grow(grower, [stream(1)], num_rows=4, trees=False)[1]
+    grower = TreeBuilder([Fake(lambda _: [DraftToken(7, 0.6), DraftToken(8, 0.3)], is_costly=True)])
+    assert set(grow(grower, [request()], num_rows=4)[0].paths()[1:]) == {(7,), (7, 7), (8,), (7, 7, 7)}
+    chain = grow(grower, [request(1)], num_rows=4, trees=False)[1]
     assert (set(chain.tokens), chain.parents[:3]) == ({7}, [-1, 0, 1])
 
 
 def test_rows_go_to_the_request_whose_guesses_are_likeliest():
-    grower = Grower([Fake(lambda stream: [Guess(7, (0.9, 0.65)[stream.key])])])
-    drafts = grow(grower, [stream(0), stream(1)], num_rows=6)
+    grower = TreeBuilder([Fake(lambda request: [DraftToken(7, (0.9, 0.65)[request.key])])])
+    drafts = grow(grower, [request(0), request(1)], num_rows=6)
     assert (len(drafts[0]), len(drafts[1])) == (5, 1)
 
 
 def test_sources_are_weighed_by_what_is_accepted_and_not_by_what_they_claim():
-    boastful, modest = Fake(lambda _: [Guess(WRONG, 0.95)]), Fake(lambda _: [Guess(RIGHT, 0.3)], is_costly=True)
-    grower, one = Grower([boastful, modest]), stream()
+    boastful, modest = (
+        Fake(lambda _: [DraftToken(WRONG, 0.95)]),
+        Fake(lambda _: [DraftToken(RIGHT, 0.3)], is_costly=True),
+    )
+    grower, one = TreeBuilder([boastful, modest]), request()
     assert decode(grower, one, 1)[0] == WRONG
     assert decode(grower, one, 30) == [RIGHT] * 6
 
 
 def test_a_useless_model_is_dropped_and_taken_up_again_when_it_improves():
-    model = Fake(lambda _: [Guess(WRONG, 0.9)], is_costly=True)
-    grower, one = Grower([model]), stream()
+    model = Fake(lambda _: [DraftToken(WRONG, 0.9)], is_costly=True)
+    grower, one = TreeBuilder([model]), request()
     decode(grower, one, 100)
     model.num_passes = 0
     assert decode(grower, one, 200) == [] and 0 < model.num_passes < 20
-    model.guesses = lambda _: [Guess(RIGHT, 0.9)]
+    model.guesses = lambda _: [DraftToken(RIGHT, 0.9)]
     assert len(decode(grower, one, 600)) >= 4
 
 
 def test_a_large_batch_that_misses_at_once_does_not_bench_a_good_model():
-    grower = Grower([Fake(lambda _: [Guess(RIGHT, 0.95)], is_costly=True)])
-    streams = [stream(key) for key in range(300)]
+    grower = TreeBuilder([Fake(lambda _: [DraftToken(RIGHT, 0.95)], is_costly=True)])
+    requests = [request(key) for key in range(300)]
     for step in range(4):
-        assert len(grow(grower, streams, num_rows=300)) > 250
-        for one in streams:
-            one.apply(Update(one.key, [WRONG if (one.key + step) % 3 == 0 else RIGHT]))
+        assert len(grow(grower, requests, num_rows=300)) > 250
+        for one in requests:
+            one.apply(RequestUpdate(one.key, [WRONG if (one.key + step) % 3 == 0 else RIGHT]))
 
 
 def test_the_model_rests_while_lookup_is_right():
-    model, lookup = (Fake(lambda _: [Guess(RIGHT, 0.9)], is_costly) for is_costly in (True, False))
-    grower, one = Grower([model, lookup]), stream()
+    model, lookup = (Fake(lambda _: [DraftToken(RIGHT, 0.9)], is_costly) for is_costly in (True, False))
+    grower, one = TreeBuilder([model, lookup]), request()
     decode(grower, one, 20)
     model.num_passes = 0
     assert decode(grower, one, 40) == [RIGHT] * 6 and model.num_passes < 5

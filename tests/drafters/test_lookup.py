@@ -3,20 +3,20 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider.drafters.base import DraftStream
+from outrider.drafters.base import DraftRequestState
 from outrider.drafters.ngram import NgramDrafter
 from outrider.drafters.suffix import SuffixDrafter
-from outrider.sched.messages import Join, Sampling, Update
+from outrider.protocol.messages import NewRequestData, RequestUpdate, SamplingSpec
 
 
 def stream_of(tokens, salt=None, key=0):
-    stream = DraftStream(key, Join(Sampling(), num_prompt_tokens=1, cache_salt=salt))
-    stream.apply(Update(key, list(tokens)))
-    return stream
+    request = DraftRequestState(key, NewRequestData(SamplingSpec(), num_prompt_tokens=1, cache_salt=salt))
+    request.apply(RequestUpdate(key, list(tokens)))
+    return request
 
 
-def guessed(drafter, stream, path=()):
-    return [guess.token for guess in drafter.guess([(stream, path)])[0]]
+def guessed(drafter, request, path=()):
+    return [guess.token for guess in drafter.guess([(request, path)])[0]]
 
 
 TOKENS = st.lists(st.sampled_from([0, 1, 0xD800, 200_000]), max_size=25)

@@ -8,14 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.engine import cheap_rows, local
+from tests.support.engine import cheap_drafts, local
 from tests.support.head_layouts import publish
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 _SHOW_EVERY_HELP = """
 import sys, typer
-from outrider.cluster.cli import app
+from outrider.cli import app
 
 for command in [[], *([name] for name in typer.main.get_command(app).commands)]:
     app([*command, "--help"], standalone_mode=False)
@@ -33,7 +33,7 @@ def test_the_comparison_counts_every_token_for_four_drafters(tiny_model, tmp_pat
     heads = [publish(tmp_path / method, tiny_model(), method).folder for method in ("mlp_speculator", "eagle")]
     monkeypatch.setattr(sys, "argv", ["compare_drafters.py", tiny_model(), tiny_model(noise=0.02), *heads])
     monkeypatch.setattr("outrider.LLM", local)
-    with cheap_rows():
+    with cheap_drafts():
         runpy.run_path(f"{EXAMPLES}/compare_drafters.py")["llm"].close()
     counts = [json.loads(line.partition("from")[2]) for line in capsys.readouterr().out.splitlines()]
     assert [(len(each), sum(each)) for each in counts] == [(6, 8 * 64), *[(3, 8 * 64)] * 3]
@@ -41,8 +41,8 @@ def test_the_comparison_counts_every_token_for_four_drafters(tiny_model, tmp_pat
 
 
 def test_both_clients_call_tools_and_send_back_the_whole_conversation(llm, origin, monkeypatch, capsys):
-    chats, prepare = [], llm.preparer.prepare
-    monkeypatch.setattr(llm.preparer, "prepare", lambda chat, *rest: chats.append(chat) or prepare(chat, *rest))
+    chats, prepare = [], llm.input_processor.prepare
+    monkeypatch.setattr(llm.input_processor, "prepare", lambda chat, *rest: chats.append(chat) or prepare(chat, *rest))
     monkeypatch.setattr(sys, "argv", ["tool_chat.py", f"{origin}/v1"])
     example = runpy.run_path(f"{EXAMPLES}/tool_chat.py", run_name="__main__")
 

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from outrider.sched.grammar.compiler import GrammarCompiler
+from outrider.grammar.compiler import GrammarCompiler
 from tests.grammar.toy import EOS_IDS, VOCABULARY
 
 

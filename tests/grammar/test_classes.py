@@ -12,7 +12,7 @@ import pytest
 from pydantic import UUID4, BaseModel, HttpUrl, IPvAnyAddress, PositiveInt, RootModel, condecimal
 
 from outrider import SamplingParams, StructuredOutputsParams
-from outrider.sched.grammar.spec import make_spec
+from outrider.grammar.spec import make_spec
 from tests.chat.support import TOOLS, render
 from tests.grammar.toy import matches, random_replies, spec_of
 
@@ -76,14 +76,14 @@ def test_the_class_survives_copies_and_leaves_the_serialized_form_alone():
     assert params.structured_outputs.answer_class is None
 
 
-def test_a_local_class_is_copied_and_only_its_grammar_is_pickled():
+def test_a_local_class_is_copied_and_pickled():
     class Local(Bill):
         pass
 
     constraint = StructuredOutputsParams(json=Local)
     assert copy.deepcopy(constraint).answer_class is Local
     restored = pickle.loads(pickle.dumps(constraint))
-    assert restored.answer_class is None and make_spec(restored, "none") == make_spec(constraint, "none")
+    assert restored.answer_class.__name__ == "Local" and make_spec(restored, "none") == make_spec(constraint, "none")
 
 
 def test_an_edit_to_the_schema_counts():
@@ -99,3 +99,10 @@ def test_the_class_holds_beside_tools(compiler):
     grammar = compiler.compile(make_spec(constraint, "none")).result()
     assert constraint.answer_class is Bill
     assert matches(grammar, '{"total": "1.5"}') and not matches(grammar, '{"total": "1.5.0"}')
+
+
+def test_a_decimal_in_its_serialized_form_keeps_pydantics_schema():
+    class Price(BaseModel, json_schema_mode_override="serialization"):
+        value: Decimal
+
+    assert json.loads(make_spec(StructuredOutputsParams(json=Price), "none").source) == Price.model_json_schema()

@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from outrider.errors import InvalidReplyError, InvalidRequestError
-from outrider.sched.grammar.compiler import GrammarCompiler, Limits
-from outrider.sched.grammar.loader import GrammarLoader
+from outrider.grammar.compiler import GrammarCompiler, Limits
+from outrider.grammar.loader import GrammarLoader
 from tests.grammar.toy import EOS_IDS, VOCABULARY, spec_of
 from tests.support.cluster import is_alive
 
@@ -149,7 +149,7 @@ def test_the_memory_limit():
 
 def test_workers_die_with_their_owner():
     script = (
-        "from outrider.sched.grammar.compiler import GrammarCompiler\n"
+        "from outrider.grammar.compiler import GrammarCompiler\n"
         "from tests.grammar.toy import *\n"
         f"GrammarCompiler(VOCABULARY, EOS_IDS).check(spec_of(json={{'pattern': {BACKTRACKING!r}}}), '\"{'a' * 64}!\"')"
     )

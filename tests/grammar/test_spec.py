@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from outrider.errors import InvalidRequestError
-from outrider.sched.grammar.spec import GrammarSpec
+from outrider.protocol.grammar_spec import GrammarSpec
 from tests.grammar.toy import spec_of
 
 
@@ -66,5 +66,5 @@ def test_prompts_with_one_schema_share_its_text():
 
 
 def test_importing_is_light():
-    code = "import sys, outrider.sched.grammar.compiler; assert not {'torch', 'xgrammar'} & set(sys.modules)"
+    code = "import sys, outrider.grammar.compiler; assert not {'torch', 'xgrammar'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

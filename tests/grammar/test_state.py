@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from outrider.sched.draft import NO_DRAFT, ROOT, Draft
-from outrider.sched.grammar.loader import GrammarLoader
+from outrider.grammar.loader import GrammarLoader
+from outrider.protocol.draft import NO_DRAFT, ROOT, Draft
 from tests.grammar.toy import (
     EOS_IDS,
     ID,
@@ -224,7 +224,7 @@ class TimedMatcher:
 def test_only_the_replys_own_tokens_make_a_grammar_too_slow(compiler, monkeypatch, draft, seconds_for, fails_at):
     state = compiler.compile(spec_of(regex="[ab]*")).result().start()
     matcher = state._matcher = TimedMatcher(state._matcher, seconds_for)
-    monkeypatch.setattr("outrider.sched.grammar.state.time", SimpleNamespace(thread_time=lambda: matcher.now))
+    monkeypatch.setattr("outrider.grammar.state.time", SimpleNamespace(thread_time=lambda: matcher.now))
     verdicts = []
     for _ in range(40):
         state.masks(draft)

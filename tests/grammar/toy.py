@@ -4,12 +4,14 @@ import random
 
 import numpy as np
 
-from outrider.sched.draft import NO_DRAFT
-from outrider.sched.grammar.loader import Grammar
-from outrider.sched.grammar.spec import GrammarSpec, Reasoning, make_spec
-from outrider.sched.grammar.state import GrammarState
-from outrider.sched.vocabulary import Vocabulary
+from outrider.grammar.loader import Grammar
+from outrider.grammar.spec import make_spec
+from outrider.grammar.state import GrammarState
+from outrider.protocol.draft import NO_DRAFT
+from outrider.protocol.grammar_spec import GrammarSpec
 from outrider.structured_outputs import StructuredOutputsParams
+from outrider.text.reasoning import Reasoning
+from outrider.text.vocabulary import Vocabulary
 
 _WORDS = ['":', '",', '{"', '"}', ' "', ", ", "  ", "true", "null", "ab", "12", "é", "</", "think", '>{"', " t", " -1"]
 _CONTROLS = ["<eos>", "<end>", "<role>", "<think>", "</think>", "<call>", "</call>"]

@@ -4,42 +4,42 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from outrider.actors.loading import load_runner
-from outrider.models.batch import Span
+from outrider.executor.loader import load_runner
+from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import Checkpoint, ModelSpec
-from tests.support.engine import cheap_rows, greedy, ids, local, random_prompt, replies
-from tests.support.tiny import FAMILIES, load_stock, stock_greedy, stock_logits
+from tests.support.engine import cheap_drafts, greedy, ids, local, random_prompt, replies
+from tests.support.tiny import FAMILIES, hf_logits, load_hf_model, stock_greedy
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 5, 60)]
 
 
 def logits_of(folder, tokens, **options):
     runner = load_runner(ModelSpec(Checkpoint.resolve(folder), num_threads=2, **options))
-    return torch.tensor(runner.forward([Span(tokens, 0, range(8), range(len(tokens)))]))
+    return torch.tensor(runner.forward([SequenceInput(tokens, 0, range(8), range(len(tokens)))]))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_float32_greedy_tokens_equal_stock(tiny_model, family, dtype):
     folder = tiny_model(family, dtype=dtype)
-    stock = load_stock(folder)
+    stock = load_hf_model(folder)
     with local(folder, dtype="float32") as llm:
         outputs = llm.generate(PROMPTS, greedy(max_tokens=24, prompt_logprobs=0), use_tqdm=False)
     for output in outputs:
         assert output.outputs[0].token_ids == stock_greedy(stock, output.prompt_token_ids, 24)
     tokens = outputs[-1].prompt_token_ids
-    expected = stock_logits(stock, tokens).log_softmax(-1)[range(59), tokens[1:]]
+    expected = hf_logits(stock, tokens).log_softmax(-1)[range(59), tokens[1:]]
     ours = [row[token].logprob for token, row in zip(tokens[1:], outputs[-1].prompt_logprobs[1:], strict=True)]
     torch.testing.assert_close(torch.tensor(ours), expected, atol=1e-4, rtol=0)
-    other_context = stock_logits(stock, [*tokens[:-4], 2, *tokens[-3:]])[-1]
-    assert (other_context - stock_logits(stock, tokens)[-1]).abs().max() > 0.02, "the model ignores its context"
+    other_context = hf_logits(stock, [*tokens[:-4], 2, *tokens[-3:]])[-1]
+    assert (other_context - hf_logits(stock, tokens)[-1]).abs().max() > 0.02, "the model ignores its context"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_logits_are_no_further_off_than_stock_bfloat16(tiny_model, family):
     folder, tokens = tiny_model(family, dtype="bfloat16"), PROMPTS[-1]["prompt_token_ids"]
-    exact = stock_logits(load_stock(folder), tokens)
-    stock_error = (stock_logits(load_stock(folder, torch.bfloat16), tokens) - exact).norm(dim=1).median()
+    exact = hf_logits(load_hf_model(folder), tokens)
+    stock_error = (hf_logits(load_hf_model(folder, torch.bfloat16), tokens) - exact).norm(dim=1).median()
     assert (logits_of(folder, tokens) - exact).norm(dim=1).median() <= stock_error
 
 
@@ -49,7 +49,7 @@ def test_a_reply_has_the_same_bits_with_trees_chunks_and_threads(tiny_model, fam
     with local(folder) as llm:
         plain = [replies(llm, prompt, params)[0] for prompt in PROMPTS]
     speculation = {"model": tiny_model(family, dtype="bfloat16", noise=0.1), "num_speculative_tokens": 7}
-    with cheap_rows(), local(folder, speculative_config=speculation, max_num_batched_tokens=23, num_threads=3) as llm:
+    with cheap_drafts(), local(folder, speculative_config=speculation, max_num_batched_tokens=23, num_threads=3) as llm:
         assert replies(llm, PROMPTS, params) == plain
         counts = llm.status()["speculation"]
     assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
@@ -58,14 +58,14 @@ def test_a_reply_has_the_same_bits_with_trees_chunks_and_threads(tiny_model, fam
 def test_a_family_without_a_fused_pass_of_its_own_takes_the_general_route(tiny_model):
     folder = tiny_model("olmo2", **FAMILIES["llama"])
     tokens = PROMPTS[-1]["prompt_token_ids"]
-    torch.testing.assert_close(logits_of(folder, tokens), stock_logits(load_stock(folder), tokens), atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits_of(folder, tokens), hf_logits(load_hf_model(folder), tokens), atol=1e-4, rtol=0)
 
 
 def test_longrope_keeps_the_short_angles_by_default(tiny_model):
     rope = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [3.0, 4.0, 5.0]}
     folder = tiny_model("phi3", rope_parameters=rope | {"rope_theta": 1e4}, original_max_position_embeddings=128)
     tokens = PROMPTS[-1]["prompt_token_ids"]
-    torch.testing.assert_close(logits_of(folder, tokens), stock_logits(load_stock(folder), tokens), atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits_of(folder, tokens), hf_logits(load_hf_model(folder), tokens), atol=1e-4, rtol=0)
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -85,14 +85,14 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 )
 def test_the_config_means_what_it_does_to_stock(tiny_model, saved, options, meant):
     tokens = PROMPTS[-1]["prompt_token_ids"]
-    expected = stock_logits(load_stock(tiny_model(**meant)), tokens)
+    expected = hf_logits(load_hf_model(tiny_model(**meant)), tokens)
     torch.testing.assert_close(logits_of(tiny_model(**saved), tokens, **options), expected, atol=1e-4, rtol=0)
 
 
 def test_float32_keeps_weights_that_are_wider_than_the_config_says(tiny_model):
     tokens = PROMPTS[-1]["prompt_token_ids"]
     ours = logits_of(tiny_model(), tokens, dtype="float32", hf_overrides={"dtype": "bfloat16"})
-    torch.testing.assert_close(ours, stock_logits(load_stock(tiny_model()), tokens), atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours, hf_logits(load_hf_model(tiny_model()), tokens), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
@@ -101,7 +101,7 @@ def test_real_models_equal_stock(name):
         "Three things that a lighthouse keeper needs: a lamp, a log and",
         AutoTokenizer.from_pretrained(name),
     )
-    tokens, stock = tokenizer.encode(text), load_stock(name)
+    tokens, stock = tokenizer.encode(text), load_hf_model(name)
     expected = stock_greedy(stock, tokens, 32)
     with local(name, dtype="float32", speculative_config={"model": name, "adaptive": False}, num_threads=2) as llm:
         from_text, from_ids = llm.generate([text, ids(tokens)], greedy(max_tokens=32), use_tqdm=False)
@@ -113,6 +113,6 @@ def test_real_models_equal_stock(name):
 def test_real_bfloat16_logits_are_no_further_off_than_stock_bfloat16():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokens = AutoTokenizer.from_pretrained(name).encode("The tide turned at four, and the boats came in one by one.")
-    exact = stock_logits(load_stock(name), tokens)
-    stock_error = (stock_logits(load_stock(name, torch.bfloat16), tokens) - exact).norm()
+    exact = hf_logits(load_hf_model(name), tokens)
+    stock_error = (hf_logits(load_hf_model(name, torch.bfloat16), tokens) - exact).norm()
     assert (logits_of(name, tokens) - exact).norm() <= stock_error

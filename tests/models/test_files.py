@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import ConfigError
-from outrider.actors.loading import load_runner
 from outrider.drafters.learned.files import Files
-from outrider.models.base import trial_span
+from outrider.executor.loader import load_runner
+from outrider.models.base import trial_seq
 from outrider.models.checkpoint import Checkpoint, ModelSpec
 from tests.support.engine import local
 from tests.support.tiny import FAMILIES
@@ -32,11 +32,11 @@ def rewrite_in_place(path):
 @pytest.mark.parametrize("is_drafter", [False, True])
 def test_rewriting_the_weights_does_not_reach_a_loaded_model(tiny_model, tmp_path, is_drafter):
     source = tiny_model("ernie4_5_moe", **FAMILIES["llama"] | EXPERTS)  # no kernel packs its router's bias
-    folder, spans = copy_of(source, tmp_path), [trial_span([5, 9, 200], 0, [0])]
+    folder, seqs = copy_of(source, tmp_path), [trial_seq([5, 9, 200], 0, [0])]
     runner = load_runner(ModelSpec(Checkpoint(str(folder)), is_drafter=is_drafter, num_threads=1))
-    before = np.array(runner.forward(spans))
+    before = np.array(runner.forward(seqs))
     rewrite_in_place(folder / "model.safetensors")
-    np.testing.assert_array_equal(runner.forward(spans), before)
+    np.testing.assert_array_equal(runner.forward(seqs), before)
 
 
 @pytest.mark.parametrize(("name", "save"), [("model.safetensors", save_file), ("pytorch_model.bin", torch.save)])

@@ -9,13 +9,13 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from transformers.models.olmo2 import modeling_olmo2
 
 from outrider import ConfigError
-from outrider.actors.loading import load_runner
 from outrider.devices.cpu.backend import CpuBackend
-from outrider.models.batch import Span
+from outrider.executor.loader import load_runner
+from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import Checkpoint, ModelSpec
 from outrider.models.rerouting import Rerouting
 from tests.support.engine import random_prompt
-from tests.support.tiny import FAMILIES, load_stock, stock_logits
+from tests.support.tiny import FAMILIES, hf_logits, load_hf_model
 
 TOKENS = random_prompt(60)["prompt_token_ids"]
 SMALL = FAMILIES["llama"]
@@ -39,8 +39,8 @@ def runner_of(folder, **options):
 
 
 def assert_equals_stock(folder, tolerance=1e-4, **options):
-    logits = runner_of(folder, **options).forward([Span(TOKENS, 0, range(8), range(len(TOKENS)))])
-    np.testing.assert_allclose(logits, stock_logits(load_stock(folder), TOKENS), atol=tolerance)
+    logits = runner_of(folder, **options).forward([SequenceInput(TOKENS, 0, range(8), range(len(TOKENS)))])
+    np.testing.assert_allclose(logits, hf_logits(load_hf_model(folder), TOKENS), atol=tolerance)
 
 
 @pytest.mark.parametrize("family", EASILY_MISTAKEN)

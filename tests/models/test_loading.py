@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers.models.olmo2.modeling_olmo2 import Olmo2MLP
 
 from outrider import ConfigError, SamplingParams
-from outrider.cluster.config import Config
-from outrider.cluster.service.plan import make_plan
-from outrider.sched.messages import encode
+from outrider.cluster.plan import make_plan
+from outrider.config import Config
+from outrider.protocol.messages import encode
 from tests.support.engine import greedy, local, random_prompt, reply
 from tests.support.tiny import FAMILIES
 
@@ -101,6 +101,6 @@ def test_a_layer_that_mixes_tokens_unseen_is_refused(tiny_model):
 
 
 def test_a_model_whose_forward_we_do_not_reproduce_is_refused(tiny_model):
-    unscaled = mock.patch("outrider.models.stock.logit_scale", return_value=1)
+    unscaled = mock.patch("outrider.models.hf_model.logit_scale", return_value=1)
     with unscaled, pytest.raises(ConfigError, match="differ from the stock forward"):
         local(tiny_model("granite", **FAMILIES["llama"], logits_scaling=2.0))

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from outrider.sched import messages as m
+from outrider.protocol import messages as m
 from tests.sched.test_scheduler import assert_nothing_is_held, request
 from tests.support.simulation import Simulation, next_token, plain_reply
 
@@ -83,7 +83,7 @@ def test_a_queue_asks_for_a_scorer_which_later_drains_before_it_leaves():
     simulation.wait(2)
     simulation.start("scorer/1")
     simulation.settle(skip="scorer/0")
-    assert m.Crowded() in simulation.to_front and simulation.tokens(4) == plain_reply(specs[4])
+    assert m.ScaleUpRequest() in simulation.to_front and simulation.tokens(4) == plain_reply(specs[4])
     simulation.settle()
     late = [request(id_, 3 + id_, 30) for id_ in range(5, 10)]
     simulation.tell(m.Submit(late[:2]))

@@ -4,16 +4,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider.sched import messages as m
-from outrider.sched.blocks import BlockPool
-from outrider.sched.planning import Planner, Queue
+from outrider.kv_cache.block_pool import BlockPool
+from outrider.protocol import messages as m
+from outrider.sched.planning import Planner
 from outrider.sched.request import Request
+from outrider.sched.waiting import WaitingQueue
 from tests.support.simulation import EOS, MAX_MODEL_LEN, Simulation, plain_reply
 
-ENDS = m.Sampling(end_tokens=frozenset({EOS}))
+ENDS = m.SamplingSpec(stop_token_ids=frozenset({EOS}))
 
 
-def request(id_, length, max_tokens=20, sampling=m.Sampling(), **fields):  # noqa: B008
+def request(id_, length, max_tokens=20, sampling=m.SamplingSpec(), **fields):  # noqa: B008
     prompt = [(id_ % 3 + position) % 23 for position in range(length)]
     return m.RequestSpec(id_, prompt, min(max_tokens, MAX_MODEL_LEN - length), sampling, **fields)
 
@@ -53,7 +54,7 @@ def test_every_request_ends_once_with_its_plain_reply_and_no_block_leaks(actions
         match action:
             case ("submit", length, max_tokens, may_end, priority):
                 specs.append(
-                    request(len(specs), length, max_tokens, ENDS if may_end else m.Sampling(), priority=priority)
+                    request(len(specs), length, max_tokens, ENDS if may_end else m.SamplingSpec(), priority=priority)
                 )
                 simulation.tell(m.Submit(specs[-1:]))
             case ("deliver", count, repeat):
@@ -84,7 +85,7 @@ def test_every_request_ends_once_with_its_plain_reply_and_no_block_leaks(actions
         else:
             assert tokens == expected
             assert ends == [simulation.events[spec.id][-1].finish_reason]
-            assert ends == ["stop" if expected[-1] in spec.sampling.end_tokens else "length"]
+            assert ends == ["stop" if expected[-1] in spec.sampling.stop_token_ids else "length"]
     assert_nothing_is_held(simulation)
 
 
@@ -152,7 +153,7 @@ def test_a_request_that_waits_for_a_prefix_holds_up_no_other(num_scorers):
     specs = [request(0, 40, 5), request(3, 40, 5), request(1, 3, 1)]
     simulation.tell(m.Submit(specs))
     simulation.tell(m.StatusQuery(-1))
-    simulation.settle(skip=next(iter(simulation.scheduler._lanes)))  # the one with the long prompt
+    simulation.settle(skip=next(iter(simulation.scheduler._replicas)))  # the one with the long prompt
     assert simulation.events[-1][0].status["requests"] == {"running": 2, "waiting": 1}
     assert num_scorers == 1 or simulation.tokens(1) == plain_reply(specs[2])
     simulation.settle()
@@ -166,13 +167,13 @@ def test_a_request_that_waits_for_a_prefix_asks_for_no_scorer_and_outlives_the_o
     simulation.wait(5)
     simulation.tell(m.Cancel([0]))
     simulation.settle()
-    assert m.Crowded() not in simulation.to_front
+    assert m.ScaleUpRequest() not in simulation.to_front
     assert simulation.tokens(3) == plain_reply(request(3, 40, 5))
 
 
 def test_the_draft_of_another_step_preempts_nothing():
-    waiting = Queue()
-    planner = Planner(BlockPool(4, block_size=4), waiting, max_rows=99, max_running=9, paged=False)
+    waiting = WaitingQueue()
+    planner = Planner(BlockPool(4, block_size=4), waiting, max_num_tokens=99, max_running=9, paged=False)
     drafted, growing, least_urgent = (Request(key, "client", request(key, 4), None, ()) for key in range(3))
     for each in (drafted, growing, least_urgent):
         waiting.push(each)

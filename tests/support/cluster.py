@@ -14,7 +14,7 @@ from unittest import mock
 import psutil
 from ray._private import ray_constants
 
-from outrider.cluster.service.private_ray import private_environment
+from outrider.cluster.private_ray import private_environment
 
 BIN = Path(sys.executable).parent
 # `ray start` either replaces 127.0.0.1 by the machine's outside address, or refuses to add a node.

@@ -5,8 +5,8 @@ subject, test_conformance = conformance("cuda")
 
 import pytest
 
-from outrider.cluster.check.subject import NotApplicableError, Subject
-from outrider.cluster.check.suite import CHECKS
+from outrider.conformance.subject import NotApplicableError, Subject
+from outrider.conformance.suite import CHECKS
 
 QUICK = [name for name in CHECKS if name != "real_sizes"]
 

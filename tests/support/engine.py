@@ -2,10 +2,12 @@
 
 import contextlib
 import random
+from unittest import mock
 
 from outrider import LLM, SamplingParams
-from outrider.cluster.check.scripted import cheap_rows as cheap_rows
-from outrider.cluster.check.scripted import drafting_from
+from outrider.conformance.scripted import ScriptedDrafter
+from outrider.protocol.messages import Prices
+from outrider.sched.draft_budget import DraftBudget
 
 NO_SPECULATION = {"method": "none"}
 
@@ -55,7 +57,16 @@ def follow(tokens):
 def scripted(model, script, size, **options):
     """An engine that always drafts a chain of `size` from `script`."""
     speculation = {"num_speculative_tokens": size, "adaptive": False} | options.pop("speculative_config", {})
-    with drafting_from(script):
+    with mock.patch("outrider.actors.proposer.create_drafters", return_value=[ScriptedDrafter(script)]):
         llm = local(model, speculative_config=speculation, **options)
     with llm:
         yield llm
+
+
+def cheap_drafts():
+    """Makes the adaptive budget generous. On tiny models it would rightly stop drafting."""
+
+    def prices(_budget, _num_base_tokens, num_spare_tokens):
+        return Prices([0.01] * num_spare_tokens, per_second=1e-6) if num_spare_tokens > 0 else None
+
+    return mock.patch.object(DraftBudget, "prices", prices)

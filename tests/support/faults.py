@@ -88,7 +88,7 @@ def sabotage(llm, address, action):
     """From now on the scorer's forward pass is this action."""
 
     def replace_forward(actor):
-        actor._host._roles[address]._runner.forward = lambda spans: action()
+        actor._host._roles[address]._runner.forward = lambda seqs: action()
 
     actor = ray.get(llm._connection._front.__ray_call__.remote(lambda front: front._supervisor._lives[address].actor))
     ray.get(actor.__ray_call__.remote(replace_forward))
@@ -99,7 +99,7 @@ def replies_despite(llm, load, fault):
     sampler = whole(llm)["sampler"]["pid"]
     salts = uuid.uuid4().hex, uuid.uuid4().hex  # copies that share no prefix start on different scorers
     generations = [
-        llm.preparer.prepare(prompt | {"cache_salt": salt}, params)
+        llm.input_processor.prepare(prompt | {"cache_salt": salt}, params)
         for prompt, params in zip(*load, strict=True)
         for salt in salts
     ]

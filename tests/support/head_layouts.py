@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch.nn.functional import gelu, silu
 
-from tests.support.tiny import VOCAB_SIZE, load_stock
+from tests.support.tiny import VOCAB_SIZE, load_hf_model
 
 COMMON_TOKENS = torch.arange(3, VOCAB_SIZE, 2)  # of a head with a smaller vocabulary
 _NUM_HEADS, _NUM_KV_HEADS, _INNER, _EPSILON, _THETA = 2, 1, 50, 1e-5, 500.0
@@ -22,7 +22,7 @@ class Published(NamedTuple):
 
 class Target:
     def __init__(self, folder):
-        self.model = load_stock(folder)
+        self.model = load_hf_model(folder)
         self.embedding = self.model.get_input_embeddings().weight.detach()
         self.output = self.model.get_output_embeddings().weight.detach()
         self.width, self.num_layers = self.embedding.shape[1], self.model.config.num_hidden_layers

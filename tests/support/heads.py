@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 import torch
 
-from outrider.actors.loading import load_head_runner
-from outrider.drafters.from_logits import guesses_from_logits
-from outrider.models.reduction import MISSING_LOGIT
-from tests.support.engine import cheap_rows, greedy, local, replies
+from outrider.drafters.from_logits import propose_from_logits
+from outrider.executor.loader import load_head_runner
+from outrider.sampling.sample import MISSING_LOGIT
+from tests.support.engine import cheap_drafts, greedy, local, replies
 
 
 def favouring(**fields):
@@ -30,12 +30,12 @@ def observed(**changes):
     def note(places, logits, vocab_size):
         rows = torch.tensor(np.array(logits))
         seen.extend((list(stream.tokens), path, row) for (stream, path), row in zip(places, rows, strict=True))
-        return guesses_from_logits(places, logits, vocab_size)
+        return propose_from_logits(places, logits, vocab_size)
 
     with (
         mock.patch("outrider.actors.proposer.load_head_runner", load),
-        mock.patch("outrider.drafters.learned.drafter.guesses_from_logits", note),
-        cheap_rows(),
+        mock.patch("outrider.drafters.learned.drafter.propose_from_logits", note),
+        cheap_drafts(),
     ):
         yield seen
 

@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from outrider.sched.messages import SCHEDULER_LOST, Progress
+from outrider.protocol.messages import SCHEDULER_LOST, Progress
 from outrider.sched.request import Request
 from tests.support.engine import greedy
 

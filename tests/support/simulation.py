@@ -5,21 +5,21 @@ import functools
 import random
 import zlib
 
-from outrider.actors.sampler import judge
-from outrider.sched import messages as m
+from outrider.actors.sampler import rejection_sample
+from outrider.model_info import ModelInfo
+from outrider.protocol import messages as m
+from outrider.protocol.draft import ROOT, Draft
 from outrider.sched.context import SchedulerSpec
-from outrider.sched.draft import ROOT, Draft
-from outrider.sched.model_card import ModelCard
 from outrider.sched.scheduler import Scheduler
 
 EOS, BLOCK_SIZE, MAX_MODEL_LEN = 0, 4, 48
 
 
 @functools.cache
-def card():
+def tiny_model_info():
     from tests.support.tiny import VOCAB_SIZE, make_tokenizer
 
-    return ModelCard(make_tokenizer().backend_tokenizer.to_str(), {}, {}, VOCAB_SIZE, MAX_MODEL_LEN, (EOS,), {})
+    return ModelInfo(make_tokenizer().backend_tokenizer.to_str(), {}, {}, VOCAB_SIZE, MAX_MODEL_LEN, (EOS,), {})
 
 
 def next_token(context):
@@ -29,7 +29,7 @@ def next_token(context):
 
 def plain_reply(spec, model=next_token):
     tokens = []
-    while len(tokens) < spec.max_tokens and not (tokens and tokens[-1] in spec.sampling.end_tokens):
+    while len(tokens) < spec.max_tokens and not (tokens and tokens[-1] in spec.sampling.stop_token_ids):
         tokens.append(model(spec.prompt + tokens))
     return tokens
 
@@ -43,13 +43,13 @@ class Worker:
         self.simulation.post(self.address, self.incarnation, to, message)
 
     def update(self, update):
-        if update.join:
+        if update.new_request:
             self.tokens[update.key] = []
         self.tokens[update.key] += update.new_tokens
         return self.tokens[update.key]
 
     def handle(self, message):
-        if isinstance(message, m.Forget):
+        if isinstance(message, m.FinishedRequests):
             for update in message.updates:
                 del self.tokens[update.key]
         elif isinstance(message, m.Preload):
@@ -71,8 +71,8 @@ class FakeScorer(Worker):
             self.cache[target] = self.cache[source]
         num_rows = sum(item.end_position - item.first_position + len(item.draft) for item in call.items)
         assert 0 < num_rows <= self.simulation.spec.max_num_batched_tokens
-        verdicts = [judge(self.score(item), self.simulation.random) for item in call.items]
-        message = m.Verdicts(call.step, verdicts, m.Timing(0.01, 0.0))
+        results = [rejection_sample(self.score(item), self.simulation.random) for item in call.items]
+        message = m.VerifyResults(call.step, results, m.Timing(0.01, 0.0))
         if self.simulation.has_sampler:
             self.simulation.post(m.SAMPLER, self.simulation.sampler_incarnation, m.SCHEDULER, message)
 
@@ -87,10 +87,10 @@ class FakeScorer(Worker):
         for slot, token in enumerate(rows, item.first_position):
             self.cache[address(slot)] = token
         if item.end_position < len(tokens):
-            return m.ItemScores(item.update.key)
+            return m.RequestScores(item.update.key)
         context = [self.cache[address(slot)] for slot in range(item.end_position)]
         picks = (self.simulation.model([*context, *path]) for path in item.draft.paths())
-        return m.ItemScores(item.update.key, item.draft, dict(enumerate(map(m.RowScore, picks))))
+        return m.RequestScores(item.update.key, item.draft, dict(enumerate(map(m.PositionScore, picks))))
 
 
 class FakeProposer(Worker):
@@ -126,7 +126,7 @@ class Simulation:
         max_idle_blocks=0,
         accuracy=0.7,
         model=next_token,
-        model_card=None,
+        model_info=None,
         **spec,
     ):
         self.random = random.Random(seed)
@@ -137,7 +137,7 @@ class Simulation:
         self.sampler_incarnation, self.has_sampler = -1, False
         self.to_front = []
         self.ready = m.ScorerReady(
-            model_card or card(),
+            model_info or tiny_model_info(),
             "weights",
             m.Capabilities("fake", BLOCK_SIZE, True),
             num_blocks,
@@ -145,7 +145,9 @@ class Simulation:
             max_idle_blocks,
         )
         addresses = [*(f"scorer/{index}" for index in range(num_scorers)), "proposer/0"]
-        self.spec = SchedulerSpec([*addresses, m.SAMPLER], **{"num_speculative_tokens": 5} | spec)
+        self.spec = SchedulerSpec(
+            [*addresses, m.SAMPLER], **{"num_speculative_tokens": 5, "trees": spec.get("adaptive", True)} | spec
+        )
         self.scheduler = Scheduler(self.spec, functools.partial(self.post, m.SCHEDULER, 0), lambda: self.now)
         for address in addresses:
             self.start(address)
@@ -197,7 +199,7 @@ class Simulation:
             return False
         envelope = m.decode_envelope(self.links[self.random.choice(busy)].popleft())
         if envelope.to == m.SCHEDULER:
-            for _ in range(1 + (repeat and isinstance(envelope.message, m.Drafts | m.Verdicts))):
+            for _ in range(1 + (repeat and isinstance(envelope.message, m.Drafts | m.VerifyResults))):
                 self.scheduler.handle(envelope)
         elif envelope.to != m.FRONT:
             self.workers[envelope.to].handle(envelope.message)

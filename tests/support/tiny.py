@@ -2,15 +2,15 @@
 
 import torch
 
-from outrider.cluster.check.tiny import EOS as EOS
-from outrider.cluster.check.tiny import FAMILIES as FAMILIES
-from outrider.cluster.check.tiny import IM_START as IM_START
-from outrider.cluster.check.tiny import RECURRENT_FAMILIES as RECURRENT_FAMILIES
-from outrider.cluster.check.tiny import VOCAB_SIZE as VOCAB_SIZE
-from outrider.cluster.check.tiny import load_stock as load_stock
-from outrider.cluster.check.tiny import make_tokenizer as make_tokenizer
-from outrider.cluster.check.tiny import save_model as save_model
-from outrider.cluster.check.tiny import stock_logits as stock_logits
+from outrider.conformance.tiny import EOS as EOS
+from outrider.conformance.tiny import FAMILIES as FAMILIES
+from outrider.conformance.tiny import IM_START as IM_START
+from outrider.conformance.tiny import RECURRENT_FAMILIES as RECURRENT_FAMILIES
+from outrider.conformance.tiny import VOCAB_SIZE as VOCAB_SIZE
+from outrider.conformance.tiny import hf_logits as hf_logits
+from outrider.conformance.tiny import load_hf_model as load_hf_model
+from outrider.conformance.tiny import make_tokenizer as make_tokenizer
+from outrider.conformance.tiny import save_model as save_model
 
 
 def stock_greedy(model, prompt, count, **options):

@@ -12,7 +12,7 @@ from outrider.devices.cpu.fused import FusedPass, can_fuse
 from outrider.devices.cpu.kernels import formats, rowwise
 from outrider.devices.cpu.kernels.attention import PAGE_TOKENS
 from outrider.devices.cpu.kernels.isa import HAS_BF16_DOT, HAS_INT16_DOT, ISA
-from outrider.devices.cpu.kernels.program import Team
+from outrider.devices.cpu.kernels.program import ThreadPool
 from outrider.devices.cpu.layers import Linear, Rowwise, padded_floats
 from outrider.devices.cpu.states import CpuStates, state_bytes
 from outrider.devices.cpu.weights import FixedPointRows
@@ -20,7 +20,7 @@ from outrider.models.backend import Activation, AttentionSpec, Backend, Forward,
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.layout import DecoderLayout
 from outrider.models.recurrence import Recurrence, StateCache
-from outrider.sched.messages import Capabilities
+from outrider.protocol.messages import Capabilities
 
 CAN_ROUND_INPUTS = HAS_BF16_DOT or HAS_INT16_DOT
 _ROUNDED_WEIGHTS = formats.PALETTE_DOT if HAS_BF16_DOT else formats.INT16_DOT
@@ -38,7 +38,7 @@ _ACTIVATIONS = {
 
 def create(spec: ModelSpec, config: Any) -> Backend:
     is_bfloat16 = spec.dtype == "bfloat16" or (spec.dtype == "auto" and config.dtype == torch.bfloat16)
-    num_threads = max(1, (spec.num_threads or joblib.cpu_count(only_physical_cores=True)) // spec.num_shards)
+    num_threads = max(1, (spec.num_threads or joblib.cpu_count(only_physical_cores=True)) // spec.tp_size)
     return CpuBackend(num_threads, is_bfloat16 and CAN_ROUND_INPUTS, spec.quantization == "int8", spec.is_drafter)
 
 
@@ -46,7 +46,7 @@ class CpuBackend:
     collectives = "gloo"
 
     def __init__(self, num_threads: int, rounds_inputs: bool = False, int8: bool = False, rough: bool = False) -> None:
-        self._team = Team(num_threads)
+        self._team = ThreadPool(num_threads)
         self._arena = memory.Arena()
         self._rounds_inputs = rounds_inputs
         self._int8 = int8
@@ -98,7 +98,7 @@ class CpuBackend:
         return CpuStates(self._team, recurrences, num_slots)
 
     def fuse(
-        self, layout: DecoderLayout, paged: PagedCache, /, max_rows: int, states: StateCache | None = None
+        self, layout: DecoderLayout, paged: PagedCache, /, max_num_tokens: int, states: StateCache | None = None
     ) -> Forward | None:
         assert isinstance(paged, cache.CpuCache) and isinstance(states, CpuStates | None)
-        return FusedPass(self._team, layout, paged, max_rows, states) if can_fuse(layout) else None
+        return FusedPass(self._team, layout, paged, max_num_tokens, states) if can_fuse(layout) else None

@@ -10,7 +10,7 @@ from torch import Tensor
 from outrider.devices.cpu.kernels import attention, formats
 from outrider.devices.cpu.kernels.attention import PAGE_TOKENS
 from outrider.devices.cpu.kernels.isa import PANEL
-from outrider.devices.cpu.kernels.program import Call, Program, Team
+from outrider.devices.cpu.kernels.program import Call, Program, ThreadPool
 from outrider.devices.cpu.layers import as_rows
 from outrider.devices.cpu.memory import zero_pages
 from outrider.models.backend import AttentionSpec
@@ -40,7 +40,7 @@ class CpuCache:
     """A block holds a page for each key head of each layer, so the blocks in use are one compact region."""
 
     def __init__(
-        self, team: Team, layers: Sequence[AttentionSpec], key_format: int, num_blocks: int, max_slots: int
+        self, team: ThreadPool, layers: Sequence[AttentionSpec], key_format: int, num_blocks: int, max_slots: int
     ) -> None:
         self.layers = layers
         self._team = team
@@ -77,22 +77,22 @@ class CpuCache:
         }
         scratch_bytes, num_threads = attention.scratch_bytes(padded_size, self._max_slots), self._team.num_threads
         return [
-            Call(attention.REMEMBER, num_threads, scratch_bytes, **arguments),
+            Call(attention.STORE_KV, num_threads, scratch_bytes, **arguments),
             Call(
                 attention.attend_kernel(self._key_format), _TASKS_PER_THREAD * num_threads, scratch_bytes, **arguments
             ),
         ]
 
     def begin(self, batch: FlatBatch) -> None:
-        lists = np.array([number for span in batch.spans for part in (span.blocks, span.tree) for number in part])
+        lists = np.array([number for seq in batch.seqs for part in (seq.blocks, seq.tree) for number in part])
         rows, address, first_row = [], lists.ctypes.data, 0
-        for span in batch.spans:
-            num_rows, num_slots = len(span.tokens), span.num_slots
+        for seq in batch.seqs:
+            num_rows, num_slots = len(seq.tokens), seq.num_slots
             # The kernels check no bounds.
-            assert num_rows > 0 and num_slots <= min(self._max_slots, len(span.blocks) * PAGE_TOKENS)
-            parents = address + 8 * len(span.blocks)
-            rows.append((first_row, num_rows, num_slots, num_slots - len(span.tree), address, parents))
-            address, first_row = parents + 8 * len(span.tree), first_row + num_rows
+            assert num_rows > 0 and num_slots <= min(self._max_slots, len(seq.blocks) * PAGE_TOKENS)
+            parents = address + 8 * len(seq.blocks)
+            rows.append((first_row, num_rows, num_slots, num_slots - len(seq.tree), address, parents))
+            address, first_row = parents + 8 * len(seq.tree), first_row + num_rows
         sequences = np.array(rows, attention.SEQUENCE)
         self._batch_arrays = (lists, sequences, batch.positions)
         self._batch[0] = (len(rows), sequences.ctypes.data, batch.positions.ctypes.data)

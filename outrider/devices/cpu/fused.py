@@ -9,13 +9,13 @@ import torch
 from outrider.devices.cpu.cache import CpuCache
 from outrider.devices.cpu.kernels import rowwise
 from outrider.devices.cpu.kernels.formats import packed_input_bytes
-from outrider.devices.cpu.kernels.program import Call, Program, Team
+from outrider.devices.cpu.kernels.program import Call, Program, ThreadPool
 from outrider.devices.cpu.kernels.rotation import ROTATE
 from outrider.devices.cpu.layers import Rowwise, linear_call, rowwise_call
 from outrider.devices.cpu.memory import zero_pages
 from outrider.devices.cpu.states import CpuStates
 from outrider.models.batch import FlatBatch
-from outrider.models.features import FINAL
+from outrider.models.hidden_states import FINAL
 from outrider.models.layout import DecoderLayout
 
 
@@ -26,18 +26,23 @@ def can_fuse(layout: DecoderLayout) -> bool:
 
 class FusedPass:
     def __init__(
-        self, team: Team, layout: DecoderLayout, cache: CpuCache, max_rows: int, states: CpuStates | None = None
+        self,
+        team: ThreadPool,
+        layout: DecoderLayout,
+        cache: CpuCache,
+        max_num_tokens: int,
+        states: CpuStates | None = None,
     ) -> None:
         self._team = team
         self._layout: Any = layout  # its modules are this backend's
         self._cache = cache
         self._states = states
-        self._max_rows = max_rows
+        self._max_num_tokens = max_num_tokens
         head: Any = layout.head
         layers: Any = layout.layers
         self._hidden_size, self._vocab_size = head.in_features, head.out_features
         self._num_rows, self._num_wanted = np.zeros(1, np.int64), np.zeros(1, np.int64)
-        self._wanted, self._positions = np.zeros(max_rows, np.int64), np.zeros(max_rows, np.int64)
+        self._wanted, self._positions = np.zeros(max_num_tokens, np.int64), np.zeros(max_num_tokens, np.int64)
         self._residual, self._wanted_residual = (self._buffer(layers[0].attention_out.padded_width) for _ in range(2))
         qkv_width = max(sum(part.padded_width for part in layer.qkv) for layer in layers)
         self._qkv = self._buffer(2 * qkv_width if states else qkv_width)  # a mixer works beside its inputs
@@ -45,7 +50,7 @@ class FusedPass:
         self._attended = self._buffer(max(layer.attention_out.in_features for layer in layers))
         self._logits = self._buffer(head.padded_width)
         self._inputs = zero_pages(
-            packed_input_bytes(max_rows, max(self._up.shape[1], self._qkv.shape[1], self._hidden_size))
+            packed_input_bytes(max_num_tokens, max(self._up.shape[1], self._qkv.shape[1], self._hidden_size))
         )
         self._rotations = None
         if layout.rotations:
@@ -53,33 +58,35 @@ class FusedPass:
         self._program = Program(self._calls())
 
     def __call__(self, batch: FlatBatch) -> np.ndarray:
-        num_rows, num_wanted = len(batch.tokens), len(batch.wanted)
+        num_rows, num_logits = len(batch.tokens), len(batch.logits_indices)
         embedded = self._layout.embed(torch.from_numpy(batch.tokens), torch.from_numpy(batch.positions))
         self._residual[:num_rows, : self._hidden_size] = embedded.numpy() / self._layout.branch_scale
-        self._wanted[:num_wanted], self._positions[:num_rows] = batch.wanted, batch.positions
-        self._num_rows[0], self._num_wanted[0] = num_rows, num_wanted
+        self._wanted[:num_logits], self._positions[:num_rows] = batch.logits_indices, batch.positions
+        self._num_rows[0], self._num_wanted[0] = num_rows, num_logits
         self._cache.begin(batch)
         if self._states:
             self._states.begin(batch)
         self._team.run(self._program)
-        if (taps := self._layout.taps) and self._layout.branch_scale != 1:
-            taps.rows[:num_rows, [tap != FINAL for tap in taps.layers]] *= self._layout.branch_scale
-        logits = self._logits[:num_wanted, : self._vocab_size]
+        if (aux_layer_ids := self._layout.aux_layer_ids) and self._layout.branch_scale != 1:
+            aux_layer_ids.rows[:num_rows, [layer_id != FINAL for layer_id in aux_layer_ids.layers]] *= (
+                self._layout.branch_scale
+            )
+        logits = self._logits[:num_logits, : self._vocab_size]
         if self._layout.logit_scale != 1:
             logits *= self._layout.logit_scale
         return logits
 
     def _buffer(self, width: int) -> np.ndarray:
         width += 16  # rows a power of two apart would compete for the same cache sets
-        return zero_pages(4 * self._max_rows * width).view(np.float32).reshape(self._max_rows, width)
+        return zero_pages(4 * self._max_num_tokens * width).view(np.float32).reshape(self._max_num_tokens, width)
 
     def _calls(self) -> list[Call]:
         calls: list[Call] = []
         rows, residual, picks = self._num_rows, self._residual, None
         copy = Rowwise(self._team, rowwise.COPY)
         attention_layers, num_layers = itertools.count(), len(self._layout.layers)
-        taps = self._layout.taps
-        needs_all_rows = taps and not {FINAL, num_layers}.isdisjoint(taps.layers)
+        aux_layer_ids = self._layout.aux_layer_ids
+        needs_all_rows = aux_layer_ids and not {FINAL, num_layers}.isdisjoint(aux_layer_ids.layers)
         for index, layer in enumerate(self._layout.layers):
             calls += self._tap(index, copy)
             calls += self._product(layer.attention_norm, residual, layer.qkv, self._qkv, rows)
@@ -107,7 +114,7 @@ class FusedPass:
         )
 
     def _tap(self, layer: int, how: Rowwise) -> list[Call]:
-        places = self._layout.taps.places_of(layer) if self._layout.taps else []
+        places = self._layout.aux_layer_ids.places_of(layer) if self._layout.aux_layer_ids else []
         return [
             self._on_residual(how, self._hidden_size, rows=self._num_rows, **_ends(self._residual, place.numpy()))
             for place in places

@@ -11,7 +11,7 @@ from outrider.devices.cpu.kernels import rowwise
 from outrider.devices.cpu.kernels.formats import MAX_BLOCK_VALUES, packed_input_bytes, round_up
 from outrider.devices.cpu.kernels.isa import PANEL
 from outrider.devices.cpu.kernels.linear import SCRATCH_BYTES, linear_kernel
-from outrider.devices.cpu.kernels.program import Call, Program, Team
+from outrider.devices.cpu.kernels.program import Call, Program, ThreadPool
 from outrider.devices.cpu.memory import Arena
 from outrider.devices.cpu.weights import pack_panels
 
@@ -30,7 +30,7 @@ def as_rows(x: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-def rowwise_call(team: Team, function: int, width: int, **arguments: Any) -> Call:
+def rowwise_call(team: ThreadPool, function: int, width: int, **arguments: Any) -> Call:
     arguments = {"format": rowwise.UNPACKED, "num_pieces": 1} | arguments
     scratch_bytes = 4 * round_up(width, MAX_BLOCK_VALUES)
     return Call(rowwise.ROWWISE, team.num_threads, scratch_bytes, function=function, width=width, **arguments)
@@ -39,7 +39,7 @@ def rowwise_call(team: Team, function: int, width: int, **arguments: Any) -> Cal
 class Rowwise(nn.Module):
     """A norm or an activation."""
 
-    def __init__(self, team: Team, function: int, **arguments: Any) -> None:
+    def __init__(self, team: ThreadPool, function: int, **arguments: Any) -> None:
         super().__init__()
         self._team = team
         self._function = function
@@ -63,7 +63,7 @@ class Rowwise(nn.Module):
 
 
 class Linear(nn.Module):
-    def __init__(self, team: Team, format_: int, weight: Tensor, bias: Tensor | None, arena: Arena) -> None:
+    def __init__(self, team: ThreadPool, format_: int, weight: Tensor, bias: Tensor | None, arena: Arena) -> None:
         super().__init__()
         self.team = team
         self.format = format_

@@ -11,13 +11,13 @@ from torch.nn.functional import pad
 
 from outrider.devices.cpu.kernels import scan
 from outrider.devices.cpu.kernels.formats import round_up
-from outrider.devices.cpu.kernels.program import Call, Program, Team
+from outrider.devices.cpu.kernels.program import Call, Program, ThreadPool
 from outrider.devices.cpu.kernels.vector import WIDTH
 from outrider.devices.cpu.layers import as_rows
 from outrider.devices.cpu.memory import zero_pages
 from outrider.models.batch import FlatBatch
 from outrider.models.recurrence import Recurrence
-from outrider.sched.messages import MAX_UNSETTLED
+from outrider.protocol.messages import MAX_UNVERIFIED
 
 _KINDS = {
     "conv": scan.CONV,
@@ -43,13 +43,13 @@ def _unit_parameters(recurrence: Recurrence) -> np.ndarray:
 
 
 class CpuStates:
-    def __init__(self, team: Team, recurrences: Sequence[Recurrence], num_slots: int) -> None:
+    def __init__(self, team: ThreadPool, recurrences: Sequence[Recurrence], num_slots: int) -> None:
         self.recurrences = recurrences
         self._team = team
         self._state_offsets = [0, *itertools.accumulate(map(state_bytes, recurrences))]
         self._log_offsets = [0, *itertools.accumulate(4 * recurrence.input_width for recurrence in recurrences)]
         self.slots = zero_pages(num_slots * self._state_offsets[-1]).reshape(num_slots, -1)
-        self._logs = zero_pages(num_slots * MAX_UNSETTLED * self._log_offsets[-1]).reshape(num_slots, -1)
+        self._logs = zero_pages(num_slots * MAX_UNVERIFIED * self._log_offsets[-1]).reshape(num_slots, -1)
         self._parameters = [_unit_parameters(recurrence) for recurrence in recurrences]
         self._batch = np.zeros(1, scan.BATCH)
         self._batch_arrays: list[np.ndarray] = []  # kept alive while `_batch` holds their addresses
@@ -81,16 +81,16 @@ class CpuStates:
 
     def begin(self, batch: FlatBatch) -> None:
         rows, first_row, self._batch_arrays = [], 0, []
-        for span in batch.spans:
-            use, first, end = span.checked_state(), span.first_slot, span.num_slots
+        for seq in batch.seqs:
+            use, first, end = seq.checked_state(), seq.first_slot, seq.num_slots
             saves = np.array([(position, self.slots[slot].ctypes.data) for position, slot in use.saves], np.int64)
             source = 0 if use.source is None else self.slots[use.source].ctypes.data
             slot, log = self.slots[use.slot].ctypes.data, self._logs[use.slot].ctypes.data
             rows.append(
-                (first_row, first, end, source, use.position, slot, use.settled, log, saves.ctypes.data, len(saves))
+                (first_row, first, end, source, use.position, slot, use.verified, log, saves.ctypes.data, len(saves))
             )
             self._batch_arrays.append(saves)
-            first_row += len(span.tokens)
+            first_row += len(seq.tokens)
         self._batch_arrays.append(np.array(rows, scan.SEQUENCE))
         self._batch[0] = (len(rows), self._batch_arrays[-1].ctypes.data)
 

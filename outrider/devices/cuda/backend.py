@@ -23,8 +23,8 @@ from outrider.models.backend import Activation, AttentionSpec, Backend, Forward,
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.layout import DecoderLayout
 from outrider.models.recurrence import Recurrence, StateCache
-from outrider.models.reduction import DeviceLogits
-from outrider.sched.messages import Capabilities
+from outrider.protocol.messages import Capabilities
+from outrider.sampling.sample import DeviceLogits
 
 _OLDEST_NVIDIA = (8, 0)
 
@@ -36,7 +36,7 @@ class _Options(DeviceOptions):
 def create(spec: ModelSpec, config: Any) -> Backend:
     options = _Options.of(spec)
     if not IS_INTERPRETED:
-        _check_cards(spec.num_shards)
+        _check_cards(spec.tp_size)
     dtype = config.dtype if spec.dtype == "auto" else getattr(torch, spec.dtype)
     return CudaBackend(
         torch.device("cpu" if IS_INTERPRETED else "cuda"),
@@ -47,12 +47,12 @@ def create(spec: ModelSpec, config: Any) -> Backend:
     )
 
 
-def _check_cards(num_shards: int) -> None:
-    if (count := torch.cuda.device_count()) < num_shards:
+def _check_cards(tp_size: int) -> None:
+    if (count := torch.cuda.device_count()) < tp_size:
         names = ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"] * IS_ROCM + ["CUDA_VISIBLE_DEVICES"]
         limits = "".join(f", with {name}={os.environ[name]!r}" for name in names if name in os.environ)
-        raise ConfigError(f"the model needs {num_shards} GPU(s), and torch {torch.__version__} sees {count}{limits}")
-    if len(names := sorted({torch.cuda.get_device_name(rank) for rank in range(num_shards)})) > 1:
+        raise ConfigError(f"the model needs {tp_size} GPU(s), and torch {torch.__version__} sees {count}{limits}")
+    if len(names := sorted({torch.cuda.get_device_name(rank) for rank in range(tp_size)})) > 1:
         raise ConfigError(f"the shards of a model need cards of one kind, and these are {' and '.join(names)}")
     if not IS_ROCM and torch.cuda.get_device_capability(0) < _OLDEST_NVIDIA:
         raise ConfigError(f"the {names[0]} is too old: the kernels need compute capability 8.0 or later")
@@ -130,10 +130,10 @@ class CudaBackend:
         return CudaStates(self.device, recurrences, num_slots)
 
     def fuse(
-        self, layout: DecoderLayout, paged: PagedCache, /, max_rows: int, states: StateCache | None = None
+        self, layout: DecoderLayout, paged: PagedCache, /, max_num_tokens: int, states: StateCache | None = None
     ) -> Forward | None:
         assert isinstance(paged, CudaCache) and isinstance(states, CudaStates | None)
-        return FusedPass(layout, paged, max_rows, states, records=self._is_card) if can_fuse(layout) else None
+        return FusedPass(layout, paged, max_num_tokens, states, records=self._is_card) if can_fuse(layout) else None
 
     def keep_logits(self, logits: Tensor) -> DeviceLogits:
         return CudaLogits(logits)

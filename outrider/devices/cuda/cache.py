@@ -12,9 +12,9 @@ from outrider.devices.cuda.kernels import attention
 from outrider.devices.cuda.kernels.common import launch_early
 from outrider.devices.cuda.layers import Norm, as_rows
 from outrider.devices.cuda.tables import Table, upload
+from outrider.kv_cache.block_pool import slot_address
 from outrider.models.backend import AttentionSpec
-from outrider.models.batch import FlatBatch, Span, collapse_moves
-from outrider.sched.blocks import slot_address
+from outrider.models.batch import FlatBatch, SequenceInput, collapse_moves
 
 BLOCK_SIZE: int = attention.BLOCK_SIZE.value
 _NUM_SPLITS: int = attention.NUM_SPLITS.value
@@ -51,8 +51,8 @@ class CudaCache:
         self._memory = torch.empty(shape, dtype=dtype, device=device)  # no slot is read before it is written
         self._pages = self._memory.split([2 * layer.num_kv_heads for layer in layers]) if layers else ()
         group = max((layer.num_heads // layer.num_kv_heads for layer in layers), default=1)
-        self._lanes = max(_LANES, triton.next_power_of_2(group))
-        self._bundle_size = self._lanes // group
+        self._replicas = max(_LANES, triton.next_power_of_2(group))
+        self._bundle_size = self._replicas // group
 
     def begin(self, batch: FlatBatch) -> None:
         positions = batch.positions.tolist()
@@ -60,12 +60,12 @@ class CudaCache:
         bundles: list[int] = []
         lists: list[int] = []
         lists_start, first_row = attention.HEADER.value + attention.ROW_FIELDS.value * len(positions), 0
-        for span in batch.spans:
-            num_rows, blocks, blocks_start = len(span.tokens), span.blocks, lists_start + len(lists)
-            assert span.num_slots <= min(self._max_slots, len(blocks) * BLOCK_SIZE)  # the kernels check no bounds
+        for seq in batch.seqs:
+            num_rows, blocks, blocks_start = len(seq.tokens), seq.blocks, lists_start + len(lists)
+            assert seq.num_slots <= min(self._max_slots, len(blocks) * BLOCK_SIZE)  # the kernels check no bounds
             lists += blocks
-            trunk, paths = _paths(span)
-            for row, slot in enumerate(range(span.first_slot, span.num_slots), first_row):
+            trunk, paths = _paths(seq)
+            for row, slot in enumerate(range(seq.first_slot, seq.num_slots), first_row):
                 address = slot_address(blocks, slot, BLOCK_SIZE)
                 rows += (positions[row], address, lists_start + len(lists))
                 lists += paths.get(slot, ())
@@ -92,7 +92,7 @@ class CudaCache:
         """[rows, parts, queries + keys + values] -> [rows, queries]. The norms are of each query and each key."""
         spec, pages, table = self.layers[layer], self._pages[layer], self.table.words
         if is_long is None:
-            is_long = len(parts) >= _MIN_LONG_ROWS and _sums_alike(spec, pages.device, pages.dtype, self._lanes)
+            is_long = len(parts) >= _MIN_LONG_ROWS and _sums_alike(spec, pages.device, pages.dtype, self._replicas)
         (num_rows, num_parts, _), (_, num_slots, page_width) = parts.shape, pages.shape
         padded = max(16, triton.next_power_of_2(spec.head_size))
         heads = max(1, _VALUES_PER_PROGRAM // padded)
@@ -107,7 +107,16 @@ class CudaCache:
         launch_early(attention.remember, grid, *arguments, num_parts, num_rotated, *shape, heads, padded)
 
         out = parts.new_empty((num_rows, spec.num_heads * spec.head_size), dtype=dtype)
-        options = (num_slots, float(spec.scale), spec.window or 0, spec.softcap or 0, *shape, self._lanes, keys, padded)
+        options = (
+            num_slots,
+            float(spec.scale),
+            spec.window or 0,
+            spec.softcap or 0,
+            *shape,
+            self._replicas,
+            keys,
+            padded,
+        )
         if is_long:
             bundles = (triton.cdiv(num_rows, self._bundle_size), spec.num_kv_heads)
             launch_early(attention.attend, bundles, queries, pages, table, None, None, out, *options, num_stages=2)
@@ -130,24 +139,24 @@ class CudaCache:
 
 
 @functools.cache
-def _sums_alike(spec: AttentionSpec, device: torch.device, dtype: torch.dtype, lanes: int) -> bool:
+def _sums_alike(spec: AttentionSpec, device: torch.device, dtype: torch.dtype, replicas: int) -> bool:
     """Whether the compiler gave both forms of the kernel one order of sums, which it does not promise."""
     num_blocks, width = 5, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
     num_rows = num_blocks * BLOCK_SIZE
     cache = CudaCache(device, dtype, [spec], num_blocks, num_rows)
-    cache._lanes = lanes
-    cache.begin(FlatBatch([Span([0] * num_rows, 0, range(num_blocks), ())]))
+    cache._replicas = replicas
+    cache.begin(FlatBatch([SequenceInput([0] * num_rows, 0, range(num_blocks), ())]))
     parts = torch.randn(num_rows, 1, width, generator=torch.Generator().manual_seed(0)).to(device)
     short, long = (cache.attend_parts(0, parts, torch.float32, is_long=each).cpu() for each in (False, True))
     return torch.equal(short, long)
 
 
-def _paths(span: Span) -> tuple[int, dict[int, list[int]]]:
+def _paths(seq: SequenceInput) -> tuple[int, dict[int, list[int]]]:
     """The length of the trunk, and for each slot past it, its ancestors past it and itself. A chain is all trunk."""
-    trunk = span.num_slots - len(span.tree)
-    if all(parent == slot - 1 for slot, parent in enumerate(span.tree, trunk)):
-        return span.num_slots, {}
+    trunk = seq.num_slots - len(seq.tree)
+    if all(parent == slot - 1 for slot, parent in enumerate(seq.tree, trunk)):
+        return seq.num_slots, {}
     paths: dict[int, list[int]] = {}
-    for slot, parent in enumerate(span.tree, trunk):
+    for slot, parent in enumerate(seq.tree, trunk):
         paths[slot] = [*paths.get(parent, ()), slot]
     return trunk, paths

@@ -15,7 +15,7 @@ from outrider.devices.cuda.logits import CudaLogits
 from outrider.devices.cuda.states import CudaStates
 from outrider.devices.cuda.tables import Table
 from outrider.models.batch import FlatBatch
-from outrider.models.features import FINAL
+from outrider.models.hidden_states import FINAL
 from outrider.models.layout import DecoderLayout
 
 
@@ -26,12 +26,12 @@ def can_fuse(layout: DecoderLayout) -> bool:
 
 class FusedPass:
     def __init__(
-        self, layout: DecoderLayout, cache: CudaCache, max_rows: int, states: CudaStates | None, records: bool
+        self, layout: DecoderLayout, cache: CudaCache, max_num_tokens: int, states: CudaStates | None, records: bool
     ) -> None:
         self._layout: Any = layout  # its modules are this backend's
         self._cache = cache
         self._states = states
-        self._max_rows = max_rows
+        self._max_num_tokens = max_num_tokens
         head: Any = layout.head
         self._dtype: torch.dtype = head.input_dtype
         self._inputs = Table(cache.table.words.device)  # tokens, positions and wanted rows, side by side
@@ -42,7 +42,7 @@ class FusedPass:
         self._rotations = layout.rotations and (as_rows(layout.rotations[0]), as_rows(layout.rotations[1]))
         self._graphs: Graphs | None = None
         self._recorded: list[Tensor] = []
-        self._inputs.write(np.zeros(3 * max_rows))
+        self._inputs.write(np.zeros(3 * max_num_tokens))
         if records:
             self._record()
 
@@ -56,7 +56,7 @@ class FusedPass:
         if hidden is None:
             hidden = self._decode(len(batch.tokens))
         # The head is launched while the card is busy, so it needs no graph and no padding.
-        logits = self._layout.head(hidden.index_select(0, self._column(2, len(batch.wanted))))
+        logits = self._layout.head(hidden.index_select(0, self._column(2, len(batch.logits_indices))))
         if self._layout.logit_scale != 1:
             logits *= self._layout.logit_scale
         return CudaLogits(logits)
@@ -65,14 +65,18 @@ class FusedPass:
     def _record(self) -> None:
         self._begin(FlatBatch([]))
         self._graphs = None  # frees their memory first
-        self._decode(self._max_rows)  # compiles the kernels for long batches, which have no graph
-        self._graphs = Graphs(self._decode, self._max_rows)
+        self._decode(self._max_num_tokens)  # compiles the kernels for long batches, which have no graph
+        self._graphs = Graphs(self._decode, self._max_num_tokens)
         self._recorded = [table.words for table in self._tables]
 
     def _begin(self, batch: FlatBatch) -> None:
         """Rows that pad a batch keep an earlier token, store nothing and reach no other row."""
         inputs = np.zeros((len(batch.tokens), 3), np.int32)
-        inputs[:, 0], inputs[:, 1], inputs[: len(batch.wanted), 2] = batch.tokens, batch.positions, batch.wanted
+        inputs[:, 0], inputs[:, 1], inputs[: len(batch.logits_indices), 2] = (
+            batch.tokens,
+            batch.positions,
+            batch.logits_indices,
+        )
         self._inputs.write(inputs.ravel())
         self._cache.begin(batch)
         if self._states:
@@ -88,8 +92,8 @@ class FusedPass:
         residual, attention_layers = None, itertools.count()
         for index, (layer, qkv, up) in enumerate(zip(layout.layers, self._qkv, self._up, strict=True)):
             hidden, residual = layer.attention_norm.of_sum(branch, dtype, residual, scale)
-            if layout.taps:
-                layout.taps.keep(index, residual)
+            if layout.aux_layer_ids:
+                layout.aux_layer_ids.keep(index, residual)
             if qkv:
                 norms = layer.query_norm and (layer.query_norm, layer.key_norm)
                 mixed = self._cache.attend_parts(
@@ -105,7 +109,7 @@ class FusedPass:
                 is_gated = up.out_features > layer.down.in_features
                 branch = layer.down.parts(activate(up.parts(hidden), layer.activation.name, dtype, is_gated))
         hidden, residual = layout.final_norm.of_sum(branch, dtype, residual, scale)
-        if layout.taps:
-            layout.taps.keep(len(layout.layers), residual)
-            layout.taps.keep(FINAL, hidden)
+        if layout.aux_layer_ids:
+            layout.aux_layer_ids.keep(len(layout.layers), residual)
+            layout.aux_layer_ids.keep(FINAL, hidden)
         return hidden

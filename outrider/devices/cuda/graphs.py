@@ -12,10 +12,10 @@ _SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 class Graphs:
     """They share their working memory, so a result is valid only until the next replay."""
 
-    def __init__(self, run: Callable[[int], Tensor], max_rows: int) -> None:
+    def __init__(self, run: Callable[[int], Tensor], max_num_tokens: int) -> None:
         """`run` is called for real too, so the batch that it sees must be empty."""
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._sizes: Sequence[int] = sorted({min(size, max_rows) for size in _SIZES})
+        self._sizes: Sequence[int] = sorted({min(size, max_num_tokens) for size in _SIZES})
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(self._sizes):  # the smaller ones fit into what the larger ones free
             run(size)  # nothing may be compiled or loaded while a graph is recorded

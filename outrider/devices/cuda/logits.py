@@ -14,13 +14,13 @@ from torch import Tensor
 from outrider.devices.cuda.kernels import picks, scores
 from outrider.devices.cuda.kernels.common import launch
 from outrider.devices.cuda.tables import upload
-from outrider.models.logits import Row
-from outrider.models.reduction import Answer, Answers, DeviceLogits, Question
-from outrider.sched.messages import Ranked, Sampling
+from outrider.protocol.messages import SamplingSpec, TokenLogprob
+from outrider.sampling.processors import SamplingContext
+from outrider.sampling.sample import DeviceLogits, SamplerOutput, SamplerOutputs, SamplingMetadata
 
 _RECORD = struct.Struct("7i 3f 4i 2I 3i")  # the fields of `kernels.scores`
 _MAX_BLOCK, _MAX_CHUNK = 8192, 1024
-_NO_SAMPLING = Sampling()
+_NO_SAMPLING = SamplingSpec()
 
 
 class CudaLogits(DeviceLogits):
@@ -34,65 +34,76 @@ class CudaLogits(DeviceLogits):
         if self._logits.is_cuda:
             torch.cuda.current_stream().synchronize()
 
-    def answer(self, questions: Sequence[Question], vocab_size: int | None) -> Answers:
-        logits, count = self._logits, len(questions)
+    def sample(self, metadata: Sequence[SamplingMetadata], vocab_size: int | None) -> SamplerOutputs:
+        logits, count = self._logits, len(metadata)
         sizes = (logits.shape[1], vocab := vocab_size or logits.shape[1])
         block, chunk = (min(most, triton.next_power_of_2(vocab)) for most in (_MAX_BLOCK, _MAX_CHUNK))
         num_chunks, num_warps = triton.cdiv(vocab, chunk), max(1, block // 512)
-        length = max([2, *(max(each.num_picks, each.num_likeliest or 0, 1 + len(each.named)) for each in questions)])
+        length = max(
+            [
+                2,
+                *(
+                    max(each.num_top_tokens, each.num_top_logprobs or 0, 1 + len(each.scored_tokens))
+                    for each in metadata
+                ),
+            ]
+        )
 
-        table = upload(_tabulate(questions, vocab), logits.device)
+        table = upload(_tabulate(metadata, vocab), logits.device)
         rows, bests = logits.new_empty((count, vocab)), logits.new_empty(count)
-        leaders = logits.new_empty((count, num_chunks, 4, length), dtype=torch.float64)
-        results = leaders.new_empty((count, picks.NUM_LISTS.value, length))
+        gumbel_top_k = logits.new_empty((count, num_chunks, 4, length), dtype=torch.float64)
+        results = gumbel_top_k.new_empty((count, picks.NUM_LISTS.value, length))
         launch(scores.process, (count,), logits, table, rows, bests, *sizes, block, num_warps=num_warps)
-        launch(picks.lead, (count, num_chunks), logits, table, rows, leaders, length, *sizes, chunk)
-        arguments = (logits, table, rows, bests, leaders, results, length, *sizes)
+        launch(picks.lead, (count, num_chunks), logits, table, rows, gumbel_top_k, length, *sizes, chunk)
+        arguments = (logits, table, rows, bests, gumbel_top_k, results, length, *sizes)
         merging = (num_chunks, triton.next_power_of_2(num_chunks), block)
         launch(picks.conclude, (count,), *arguments, *merging, num_warps=num_warps)
-        if not questions:  # nothing to copy, but a pass is timed up to here
+        if not metadata:  # nothing to copy, but a pass is timed up to here
             self.wait()
-        return functools.partial(_read, questions, results.cpu().numpy())
+        return functools.partial(_read, metadata, results.cpu().numpy())
 
 
-def _tabulate(questions: Sequence[Question], vocab_size: int) -> np.ndarray:
+def _tabulate(metadata: Sequence[SamplingMetadata], vocab_size: int) -> np.ndarray:
     records, lists = bytearray(), bytearray()
 
     def add(*arrays: np.ndarray) -> int:
-        start = (_RECORD.size * len(questions) + len(lists)) // 4
+        start = (_RECORD.size * len(metadata) + len(lists)) // 4
         for array in arrays:
             lists.extend(array.tobytes())
         return start
 
-    for question in questions:
-        row, named = question.row, question.named
-        sampling = row.stream.sampling if row else _NO_SAMPLING
+    for meta in metadata:
+        row, named = meta.context, meta.scored_tokens
+        sampling = row.request.sampling if row else _NO_SAMPLING
         mask, edits, held = 0, (0, 0), (0, 0)
         if row and row.mask is not None:
             mask = add(row.mask, np.zeros(max(0, triton.cdiv(vocab_size, 32) - len(row.mask)), np.int32))
         if row and (sampling.logit_bias or row.is_penalized):
             tokens, changes = _edits(row)
             edits = add(tokens, changes), len(tokens)
-        if row and (held_back := [token for token in row.held_back if token < vocab_size]):
-            held = add(np.array(held_back, np.int32), np.full(len(held_back), -np.inf, np.float32)), len(held_back)
+        if row and (banned_tokens := [token for token in row.banned_tokens if token < vocab_size]):
+            held = (
+                add(np.array(banned_tokens, np.int32), np.full(len(banned_tokens), -np.inf, np.float32)),
+                len(banned_tokens),
+            )
         key_high, key_low = divmod(sampling.noise_key, 1 << 32)
         records += _RECORD.pack(
-            *(question.place, mask, *edits, *held, sampling.top_k if 0 < sampling.top_k < vocab_size else 0),
+            *(meta.row_index, mask, *edits, *held, sampling.top_k if 0 < sampling.top_k < vocab_size else 0),
             *(sampling.temperature, math.log(sampling.min_p) if sampling.min_p else -math.inf, sampling.top_p),
-            *(add(np.array(named, np.int32)) if named else 0, len(named), question.num_picks),
-            *(question.noisy and sampling.temperature > 0, key_low, key_high, row.output_position if row else 0),
-            -1 if question.num_likeliest is None else question.num_likeliest,
-            row is not None and question.mode.startswith("processed"),
+            *(add(np.array(named, np.int32)) if named else 0, len(named), meta.num_top_tokens),
+            *(meta.noisy and sampling.temperature > 0, key_low, key_high, row.output_position if row else 0),
+            -1 if meta.num_top_logprobs is None else meta.num_top_logprobs,
+            row is not None and meta.mode.startswith("processed"),
         )
-    return np.frombuffer(records + lists, np.int32) if questions else np.zeros(1, np.int32)
+    return np.frombuffer(records + lists, np.int32) if metadata else np.zeros(1, np.int32)
 
 
-def _edits(row: Row) -> tuple[np.ndarray, np.ndarray]:
+def _edits(row: SamplingContext) -> tuple[np.ndarray, np.ndarray]:
     """Distinct tokens, and for each its bias, its repetition penalty and what it then loses."""
-    stream, sampling = row.stream, row.stream.sampling
+    request, sampling = row.request, row.request.sampling
     biased = np.fromiter(sampling.logit_bias, np.int64)
-    said, counts = stream.output_counts(row.path)
-    seen = np.concatenate([stream.prompt_ids(), said]) if sampling.repetition_penalty != 1 else said
+    said, counts = request.output_counts(row.path)
+    seen = np.concatenate([request.prompt_ids(), said]) if sampling.repetition_penalty != 1 else said
     tokens, places = np.unique(np.concatenate([biased, seen]), return_inverse=True)
     changes = np.zeros((3, len(tokens)), np.float32)
     changes[0, places[: len(biased)]] = list(sampling.logit_bias.values())
@@ -103,20 +114,20 @@ def _edits(row: Row) -> tuple[np.ndarray, np.ndarray]:
     return tokens.astype(np.int32), changes
 
 
-def _read(questions: Sequence[Question], results: np.ndarray, number: int) -> Answer:
-    question, row = questions[number], questions[number].row
-    tokens, pick_scores, likeliest, likeliest_values, probs, values, ranks, totals = results[number].tolist()
+def _read(metadata: Sequence[SamplingMetadata], results: np.ndarray, number: int) -> SamplerOutput:
+    meta, row = metadata[number], metadata[number].context
+    tokens, top_scores, top_logprobs, likeliest_values, probs, values, ranks, totals = results[number].tolist()
     if row and not math.isfinite(totals[0]):
         raise row.not_finite()
-    pick_scores = [score for score in pick_scores[: question.num_picks] if score > -math.inf]
-    chosen = list(map(int, tokens[: len(pick_scores)]))
-    probs = probs[1 : 1 + len(question.named)] if row else []
-    if question.num_likeliest is None:
-        return Answer(chosen, pick_scores, probs, [], [])
-    offset = totals[1] if question.mode.endswith("logprobs") else 0.0
+    top_scores = [score for score in top_scores[: meta.num_top_tokens] if score > -math.inf]
+    chosen = list(map(int, tokens[: len(top_scores)]))
+    probs = probs[1 : 1 + len(meta.scored_tokens)] if row else []
+    if meta.num_top_logprobs is None:
+        return SamplerOutput(chosen, top_scores, probs, [], [])
+    offset = totals[1] if meta.mode.endswith("logprobs") else 0.0
     weighed = [(0, token) for token in chosen[:1]]
-    weighed += [(at, token) for at, token in enumerate(question.named, 1) if not row or probs[at - 1] > 0]
-    candidates = [Ranked(token, values[at] - offset, int(ranks[at])) for at, token in weighed]
-    best = enumerate(zip(likeliest, likeliest_values[: question.num_likeliest], strict=False), 1)
-    ranked = [Ranked(int(token), value - offset, rank) for rank, (token, value) in best if value > -math.inf]
-    return Answer(chosen, pick_scores, probs, candidates, ranked)
+    weighed += [(at, token) for at, token in enumerate(meta.scored_tokens, 1) if not row or probs[at - 1] > 0]
+    candidates = [TokenLogprob(token, values[at] - offset, int(ranks[at])) for at, token in weighed]
+    best = enumerate(zip(top_logprobs, likeliest_values[: meta.num_top_logprobs], strict=False), 1)
+    ranked = [TokenLogprob(int(token), value - offset, rank) for rank, (token, value) in best if value > -math.inf]
+    return SamplerOutput(chosen, top_scores, probs, candidates, ranked)

@@ -12,7 +12,7 @@ from outrider.devices.cuda.layers import as_rows, floats_on
 from outrider.devices.cuda.tables import Table
 from outrider.models.batch import FlatBatch
 from outrider.models.recurrence import Recurrence
-from outrider.sched.messages import MAX_UNSETTLED
+from outrider.protocol.messages import MAX_UNVERIFIED
 
 _MAX_SIDE_BY_SIDE = 32  # requests
 _CELLS_PER_PROGRAM, _MAX_CHANNELS, _LOG_BLOCK = 2048, 256, 1024
@@ -29,29 +29,29 @@ class CudaStates:
         self._parameters = [floats_on(device, each.parameters.T) for each in recurrences]
         floats = self._parameters[0].new_empty
         self._states = [floats((num_slots, each.depth, each.num_channels)) for each in recurrences]
-        self._logs = [floats((num_slots, MAX_UNSETTLED, each.input_width)) for each in recurrences]
+        self._logs = [floats((num_slots, MAX_UNVERIFIED, each.input_width)) for each in recurrences]
 
     def begin(self, batch: FlatBatch) -> None:
         requests: list[int] = []
         saves: list[int] = []
         read: set[int | None] = set()
         written: set[int | None] = set()
-        saves_start = scan.HEADER.value + scan.REQUEST_FIELDS.value * len(batch.spans)
+        saves_start = scan.HEADER.value + scan.REQUEST_FIELDS.value * len(batch.seqs)
         first_row, side_by_side = 0, _MAX_SIDE_BY_SIDE
-        for span in batch.spans:
-            use, first, end = span.checked_state(), span.first_slot, span.num_slots
-            own = [*use.saves, (use.settled, use.slot)]
+        for seq in batch.seqs:
+            use, first, end = seq.checked_state(), seq.first_slot, seq.num_slots
+            own = [*use.saves, (use.verified, use.slot)]
             targets = {slot for _, slot in own}
             if use.source in written or targets & read or targets & written:
                 side_by_side = 1  # a slot changes hands within this pass, so the order of its requests matters
             read.add(use.source)
             written |= targets
             source = -1 if use.source is None else use.source
-            requests += (first_row, first, end, source, use.position, use.slot, use.settled)
+            requests += (first_row, first, end, source, use.position, use.slot, use.verified)
             requests += (saves_start + len(saves), len(own))
             saves += (number for save in own for number in save)
-            first_row += len(span.tokens)
-        self.table.write([len(batch.spans), side_by_side, *requests, *saves])
+            first_row += len(seq.tokens)
+        self.table.write([len(batch.seqs), side_by_side, *requests, *saves])
 
     def scan(self, index: int, inputs: Tensor) -> Tensor:
         recurrence, rows, logs, table = self.recurrences[index], as_rows(inputs), self._logs[index], self.table.words

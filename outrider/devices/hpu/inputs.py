@@ -27,21 +27,21 @@ def pass_inputs(shape: Shape, pieces: Sequence[Piece], block_size: int, spare_bl
         positions=np.zeros(size, np.int32),
         addresses=np.full(size, spare_block * block_size, np.int32),
         outputs=np.full(size, spare_row, np.int32),
-        blocks=padded((p.span.blocks[:num_blocks] for p in pieces), (shape.batch, num_blocks), spare_block, np.int32),
+        blocks=padded((p.seq.blocks[:num_blocks] for p in pieces), (shape.batch, num_blocks), spare_block, np.int32),
         slot_positions=np.tile(np.arange(shape.context, dtype=np.int32), (shape.batch, 1)),
         visible=np.zeros((*size, shape.context), np.bool_),
     )
     for index, piece in enumerate(pieces):
-        span, slots, count = piece.span, np.array(piece.slots), len(piece.rows)
-        trunk, slot_positions = span.num_slots - len(span.tree), inputs.slot_positions[index]
-        slot_positions[trunk : piece.slots.stop] = span.tree_positions()[: max(0, piece.slots.stop - trunk)]
+        seq, slots, count = piece.seq, np.array(piece.slots), len(piece.rows)
+        trunk, slot_positions = seq.num_slots - len(seq.tree), inputs.slot_positions[index]
+        slot_positions[trunk : piece.slots.stop] = seq.tree_positions()[: max(0, piece.slots.stop - trunk)]
         inputs.positions[index, :count] = slot_positions[slots]
         inputs.addresses[index, :count] = inputs.blocks[index, slots // block_size] * block_size + slots % block_size
-        for row, place in piece.wanted():
+        for row, place in piece.logits_indices():
             inputs.outputs[index, row] = place
         for visible, slot in zip(inputs.visible[index], piece.slots, strict=False):
             while slot >= trunk:
-                visible[slot], slot = True, span.tree[slot - trunk]
+                visible[slot], slot = True, seq.tree[slot - trunk]
             visible[: slot + 1] = True
     return inputs
 

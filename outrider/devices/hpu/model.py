@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 from outrider.errors import ConfigError
 from outrider.models.attention import IMPLEMENTATION, Attend, trace_attention
 from outrider.models.backend import AttentionSpec
-from outrider.models.features import FINAL, STORED, watching
+from outrider.models.hidden_states import FINAL, STORED, watching
 from outrider.models.layout import logit_scale, logit_softcap
 from outrider.models.swapping import RotaryTable
 
@@ -103,10 +103,12 @@ class Decoder(nn.Module):
     hidden: Tensor
     features: Tensor  # by cache slot
 
-    def __init__(self, model: Any, max_positions: int, windows: Sequence[int | None], taps: Sequence[int]) -> None:
+    def __init__(
+        self, model: Any, max_positions: int, windows: Sequence[int | None], aux_layer_ids: Sequence[int]
+    ) -> None:
         super().__init__()
         self._windows = windows
-        self._taps = taps
+        self._taps = aux_layer_ids
         self.stock = model.get_decoder()
         for parent in list(self.stock.modules()):
             for name, child in parent.named_children():
@@ -138,7 +140,7 @@ class Decoder(nn.Module):
             hidden = seen[FINAL] = self._decode(tokens, positions, outrider_paging=Paging(positions, addresses, *rest))
         self.hidden.index_put_((outputs.flatten(),), hidden.flatten(0, 1))
         if self._taps:
-            features = torch.cat([seen[tap] for tap in self._taps], dim=2)
+            features = torch.cat([seen[layer_id] for layer_id in self._taps], dim=2)
             self.features.index_put_((addresses.flatten(),), features.flatten(0, 1).to(STORED))
         return hidden
 

@@ -12,20 +12,20 @@ from torch import nn
 from outrider.devices.buckets import Buckets, Piece, Shape, ladder, next_rung, padded
 from outrider.devices.compiled import CompiledRunner, find_misfit
 from outrider.devices.hpu.bridge import Bridge
-from outrider.devices.hpu.head import HpuHeadRunner
+from outrider.devices.hpu.draft_head import HpuHeadRunner
 from outrider.devices.hpu.inputs import move_inputs, pass_inputs
 from outrider.devices.hpu.model import Decoder, Mover, Output, Reader
 from outrider.devices.hpu.options import HpuOptions
-from outrider.models.batch import Span
+from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import ModelSpec
-from outrider.models.collectives import LIBRARIES, ShardGroup
-from outrider.models.head import Head
-from outrider.models.loading import load_model, read_card
+from outrider.models.collectives import LIBRARIES, TPGroup
+from outrider.models.draft_head import DraftHead
+from outrider.models.loading import load_model, read_model_info
 from outrider.models.memory import check_weights_fit
 from outrider.models.reference import DRAFTING, take_reference
 from outrider.models.refusals import refusal, refusing
 from outrider.models.sharding import shard_model
-from outrider.sched.messages import Capabilities
+from outrider.protocol.messages import Capabilities
 
 logger = logging.getLogger(__name__)
 
@@ -33,14 +33,14 @@ _MOVES_PER_CALL = 32
 
 
 class HpuRunner(CompiledRunner):
-    draft_rows = 8
+    draft_width = 8
 
     @torch.no_grad()
-    def __init__(self, spec: ModelSpec, config: Any, bridge: Bridge, group: ShardGroup | None = None) -> None:
+    def __init__(self, spec: ModelSpec, config: Any, bridge: Bridge, group: TPGroup | None = None) -> None:
         """With a group this is one shard, and the others must make the same calls."""
         options, self._bridge = HpuOptions.of(spec), bridge
-        self.card, self.max_rows = read_card(spec, config), spec.max_num_batched_tokens
-        check_weights_fit(spec, config, spec.num_shards * bridge.free_bytes(), widens=True)
+        self.model_info, self.max_num_tokens = read_model_info(spec, config), spec.max_num_batched_tokens
+        check_weights_fit(spec, config, spec.tp_size * bridge.free_bytes(), widens=True)
         model = load_model(spec, config)
         if spec.dtype == "float32":
             model.float()
@@ -51,39 +51,39 @@ class HpuRunner(CompiledRunner):
             numeric_class += f"/{group.size} shards"
         self.capabilities = Capabilities(numeric_class, options.block_size, trees=True, is_invariant=False)
         # Beyond its context, a request has slots for the guesses of a tree.
-        max_slots = self.card.max_model_len + self.max_rows
-        self._buckets = Buckets(options.shapes(spec.max_num_seqs, self.max_rows, max_slots))
-        self._row_counts = ladder(1, self.max_rows, 2)
-        self._spare_row = max(self.max_rows, *(shape.batch * shape.rows for shape in self._buckets.shapes))
+        max_slots = self.model_info.max_model_len + self.max_num_tokens
+        self._buckets = Buckets(options.shapes(spec.max_num_seqs, self.max_num_tokens, max_slots))
+        self._row_counts = ladder(1, self.max_num_tokens, 2)
+        self._spare_row = max(self.max_num_tokens, *(shape.batch * shape.rows for shape in self._buckets.shapes))
         with refusing(spec, config):
-            reference = take_reference(model, self._trial_texts(), self.card.max_model_len)
-            decoder = Decoder(model, self.card.max_model_len, reference.windows, spec.taps)
+            reference = take_reference(model, self._trial_texts(), self.model_info.max_model_len)
+            decoder = Decoder(model, self.model_info.max_model_len, reference.windows, spec.aux_layer_ids)
             if group:
                 shard_model(model, group)
         linear = model.get_output_embeddings()
         bridge.place(nn.ModuleList([decoder, linear]))
         if group:  # the plan decides which heads are left, and only on the card can a shard run
             decoder.trace(bridge.upload(np.zeros((1, 1), np.int32)))
-        block_bytes = options.block_size * decoder.slot_values * dtype.itemsize * spec.num_shards
+        block_bytes = options.block_size * decoder.slot_values * dtype.itemsize * spec.tp_size
         self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes
         free = bridge.free_bytes()
         self.num_blocks = self._size_cache(spec, block_bytes, group.size * group.least(free) if group else free)
         caches = decoder.allocate((self.num_blocks + 1) * options.block_size, self._spare_row + 1)
         self._output = bridge.prepare(Output(linear, config, decoder.hidden))
         self._decoder, self._mover = bridge.prepare(decoder, has_collectives=bool(group)), bridge.prepare(Mover(caches))
-        self._reader = bridge.prepare(Reader(decoder.features)) if spec.taps else None
+        self._reader = bridge.prepare(Reader(decoder.features)) if spec.aux_layer_ids else None
         self._warm_up()
         if fault := self._find_fault(reference.logits, DRAFTING if spec.is_drafter else precision):
             raise refusal(spec, config, fault)
 
     @torch.no_grad()
-    def forward(self, spans: list[Span]) -> np.ndarray:
+    def forward(self, seqs: list[SequenceInput]) -> np.ndarray:
         """Logits come to the host in one copy. Masks and 64-bit noise are applied there, where they work."""
-        for shape, pieces in self._buckets.passes(spans):
+        for shape, pieces in self._buckets.passes(seqs):
             self._decode(shape, pieces)
-        if num_wanted := sum(len(span.wanted) for span in spans):
-            return self._logits(next_rung(self._row_counts, num_wanted))[:num_wanted]
-        return np.empty((0, self.card.vocab_size), np.float32)
+        if num_logits := sum(len(seq.logits_indices) for seq in seqs):
+            return self._logits(next_rung(self._row_counts, num_logits))[:num_logits]
+        return np.empty((0, self.model_info.vocab_size), np.float32)
 
     @torch.no_grad()
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
@@ -93,11 +93,11 @@ class HpuRunner(CompiledRunner):
             self._mover(*map(self._bridge.upload, addresses))
 
     @torch.no_grad()
-    def read_features(self, addresses: Sequence[int]) -> torch.Tensor:
+    def read_hidden_states(self, addresses: Sequence[int]) -> torch.Tensor:
         assert self._reader
         parts = []
-        for first in range(0, len(addresses), self.max_rows):
-            part = addresses[first : first + self.max_rows]
+        for first in range(0, len(addresses), self.max_num_tokens):
+            part = addresses[first : first + self.max_num_tokens]
             size = next_rung(self._row_counts, len(part))
             parts.append(
                 self._reader(self._bridge.upload(padded([part], (1, size), 0, np.int32)[0])).cpu()[: len(part)]
@@ -120,7 +120,7 @@ class HpuRunner(CompiledRunner):
             for size in self._row_counts:
                 self._logits(size)
                 if self._reader:
-                    self.read_features([0] * size)
+                    self.read_hidden_states([0] * size)
 
 
 def _find_experts(config: Any) -> str | None:
@@ -140,12 +140,12 @@ def create(spec: ModelSpec, config: Any) -> HpuRunner:
     return HpuRunner(spec, config, _open_bridge(spec, config))
 
 
-def create_head(spec: ModelSpec, head: Head) -> HpuHeadRunner:
+def create_head(spec: ModelSpec, head: DraftHead) -> HpuHeadRunner:
     return HpuHeadRunner(spec, head, Bridge())
 
 
-def prepare_shard(spec: ModelSpec, config: Any) -> tuple[str, Callable[[ShardGroup], HpuRunner]]:
+def prepare_rank(spec: ModelSpec, config: Any) -> tuple[str, Callable[[TPGroup], HpuRunner]]:
     bridge = _open_bridge(spec, config)
-    bridge.check_shards(spec.num_shards)
+    bridge.check_shards(spec.tp_size)
     LIBRARIES["hccl"] = bridge.join
     return "hccl", functools.partial(HpuRunner, spec, config, bridge)

@@ -13,13 +13,13 @@ from outrider.devices.qaic import sdk
 from outrider.devices.qaic.claims import claimed
 from outrider.devices.qaic.options import QaicOptions
 from outrider.errors import ConfigError
-from outrider.models.batch import Span
+from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.layer_types import sliding_window
-from outrider.models.loading import read_card
+from outrider.models.loading import read_model_info
 from outrider.models.reference import DRAFTING, find_difference
 from outrider.models.refusals import refusal
-from outrider.sched.messages import Capabilities
+from outrider.protocol.messages import Capabilities
 
 _TARGET_TYPES = ("llama", "qwen2", "qwen3")  # those for which QEfficient can return several rows of logits
 _DEFAULT_CONTEXT = 4096  # each pass attends over the whole compiled length, however short the text
@@ -29,15 +29,15 @@ _PADDING = -1
 class QaicRunner(CompiledRunner):
     def __init__(self, spec: ModelSpec, config: Any) -> None:
         options = QaicOptions.of(spec)
-        self.card, self.max_rows = read_card(spec, config), spec.max_num_batched_tokens
-        if not spec.max_model_len and self.card.max_model_len > _DEFAULT_CONTEXT:
-            self.card = msgspec.structs.replace(self.card, max_model_len=_DEFAULT_CONTEXT)
-        misfit = find_misfit(spec, config) or _find_misfit(spec, config, self.card.max_model_len)
+        self.model_info, self.max_num_tokens = read_model_info(spec, config), spec.max_num_batched_tokens
+        if not spec.max_model_len and self.model_info.max_model_len > _DEFAULT_CONTEXT:
+            self.model_info = msgspec.structs.replace(self.model_info, max_model_len=_DEFAULT_CONTEXT)
+        misfit = find_misfit(spec, config) or _find_misfit(spec, config, self.model_info.max_model_len)
         if misfit:
             raise refusal(spec, config, misfit)
         prompt_rows, lengths = options.prefill_seq_len, [0] if spec.is_drafter else sorted(options.draft_lengths)
-        context = -(-self.card.max_model_len // prompt_rows) * prompt_rows
-        self.num_blocks, self.draft_rows = _count_slots(spec, config, options, context), lengths[-1] + 1
+        context = -(-self.model_info.max_model_len // prompt_rows) * prompt_rows
+        self.num_blocks, self.draft_width = _count_slots(spec, config, options, context), lengths[-1] + 1
         decoding = [Shape(self.num_blocks, length + 1, context) for length in lengths]
         self._buckets = Buckets([Shape(1, prompt_rows, context, last_only=True), *decoding])
         arguments = options.model_dump(include={"num_devices", "num_cores", "prefill_seq_len", "mxint8_kv_cache"}) | {
@@ -57,7 +57,7 @@ class QaicRunner(CompiledRunner):
             device_ids = held.enter_context(claimed(sdk.visible_devices(), options))
             text = self._trial_texts()[0][:prompt_rows]
             try:
-                path, expected = sdk.find_or_build(spec, config, arguments, text, self.card.max_model_len)
+                path, expected = sdk.find_or_build(spec, config, arguments, text, self.model_info.max_model_len)
                 self._program = sdk.Program(path, device_ids)
             except ConfigError:
                 raise
@@ -68,12 +68,12 @@ class QaicRunner(CompiledRunner):
                 raise refusal(spec, config, fault)
             self._held = held.pop_all()
 
-    def forward(self, spans: list[Span]) -> np.ndarray:
+    def forward(self, seqs: list[SequenceInput]) -> np.ndarray:
         """A prompt whose logprobs are wanted takes the decoding shapes, the only ones with logits for each row."""
-        logits = np.empty((sum(len(span.wanted) for span in spans), self.card.vocab_size), np.float32)
-        for shape, pieces in self._buckets.passes(spans):
+        logits = np.empty((sum(len(seq.logits_indices) for seq in seqs), self.model_info.vocab_size), np.float32)
+        for shape, pieces in self._buckets.passes(seqs):
             for piece, rows in zip(pieces, self._run(shape, pieces), strict=True):
-                for row, place in piece.wanted():
+                for row, place in piece.logits_indices():
                     logits[place] = rows[0 if shape.last_only else row]
         return logits
 
@@ -85,7 +85,7 @@ class QaicRunner(CompiledRunner):
 
     def _run(self, shape: Shape, pieces: list[Piece]) -> list[np.ndarray]:
         """A decoding shape has a line for each cache slot, in use or not, so that no slot is named twice."""
-        slots = [piece.span.blocks[0] for piece in pieces]
+        slots = [piece.seq.blocks[0] for piece in pieces]
         lines = slots if shape.batch == self.num_blocks else range(len(pieces))
         tokens, positions = (np.full((shape.batch, shape.rows), filler, np.int64) for filler in (0, _PADDING))
         slot_of_line = np.arange(shape.batch, dtype=np.int64)[:, None]
@@ -100,7 +100,7 @@ class QaicRunner(CompiledRunner):
         whole, *others = reversed(self._buckets.shapes)
 
         def logits(shape: Shape, first: int, end: int) -> np.ndarray:
-            return self._run(shape, [Piece(Span(text, 0, [0], ()), range(first, end), {})])[0][0]
+            return self._run(shape, [Piece(SequenceInput(text, 0, [0], ()), range(first, end), {})])[0][0]
 
         prefilled = np.stack([logits(whole, 0, row + 1) for row in range(len(text))])
         if fault := find_difference(prefilled, expected, precision):
@@ -114,7 +114,7 @@ class QaicRunner(CompiledRunner):
 
 
 def _find_misfit(spec: ModelSpec, config: Any, context: int) -> str | None:
-    if spec.num_shards > 1:
+    if spec.tp_size > 1:
         return "the device needs tensor_parallel_size = 1, and shards by its option num_devices"
     if (window := sliding_window(config.get_text_config())) and window < context:
         return f"a cache with a sliding window wraps around and cannot be rolled back. Set max_model_len to {window}"

@@ -10,14 +10,14 @@ from torch.nn.utils import parametrize
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import Weights, linear_of
-from outrider.models.features import FINAL
-from outrider.models.head import Head
+from outrider.models.draft_head import DraftHead
+from outrider.models.hidden_states import FINAL
 
 Config = dict[str, Any]
 Tensors = dict[str, Tensor]
 
 
-class LearnedHead(Head):
+class LearnedHead(DraftHead):
     renames: ClassVar[tuple[tuple[str, str], ...]] = ()  # see `Weights`
     ignored: ClassVar[str] = r"rotary_emb\."  # a pattern of tensors that drafting does not need
     trained_depth: ClassVar[int]
@@ -25,7 +25,7 @@ class LearnedHead(Head):
     def __init__(self, config: Config, tensors: Tensors, target: Target) -> None:
         super().__init__()
         self.config, self.context = config, target.context
-        self.feature_width = target.hidden_size * len(self.taps(config, target))
+        self.feature_width = target.hidden_size * len(self.aux_layer_ids(config, target))
         self.register_buffer("columns", None)
         self.weights = Weights(tensors, self.renames)
         self._build(config, self.weights, target)
@@ -36,7 +36,7 @@ class LearnedHead(Head):
     def recognizes(files: Files) -> bool: ...
 
     @staticmethod
-    def taps(config: Config, target: Target) -> tuple[int, ...]:
+    def aux_layer_ids(config: Config, target: Target) -> tuple[int, ...]:
         return (FINAL,)
 
     @abstractmethod

@@ -10,7 +10,7 @@ from outrider.drafters.learned.base import Config, Tensors, random_weight
 from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import Weights
 from outrider.models.backend import AttentionSpec
-from outrider.models.head import Attend
+from outrider.models.draft_head import Attend
 
 MAX_DEPTH = 8  # each depth takes a pass of its own, and heads are trained on far fewer
 _ROTARY_KEYS = ("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters")

@@ -17,7 +17,7 @@ from outrider.drafters.learned.decoder_layer import MAX_DEPTH, DecoderLayer, Sha
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import Weights
-from outrider.models.head import Attend
+from outrider.models.draft_head import Attend
 
 _MAX_LAYERS = 3  # a checkpoint with more is a draft model, and its weights need not be fetched to tell
 

@@ -16,8 +16,8 @@ from outrider.drafters.learned.decoder_layer import MAX_DEPTH, DecoderLayer, Sha
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import Weights
-from outrider.models.features import FINAL
-from outrider.models.head import Attend
+from outrider.models.draft_head import Attend
+from outrider.models.hidden_states import FINAL
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _MAX_PADDING = 0.002  # configs for one tokenizer pad its vocabulary differently
@@ -34,19 +34,21 @@ class Eagle3(LearnedHead):
         return "draft_vocab_size" in files.config or any("eagle3" in str(name).lower() for name in names)
 
     @staticmethod
-    def taps(config: Config, target: Target) -> tuple[int, ...]:
+    def aux_layer_ids(config: Config, target: Target) -> tuple[int, ...]:
         count, nested = target.num_layers, config.get("eagle_config") or {}
         if not nested.get("use_aux_hidden_state", True):
             return (FINAL,)
         # SpecForge numbers the layer that a state leaves, and the others the layer that it enters.
-        taps = config.get(_LAYER_IDS) or [id_ + 1 for id_ in nested.get(_LAYER_IDS) or ()] or [2, count // 2, count - 3]
-        if not 0 <= min(taps) <= max(taps) <= count:
-            raise target.mismatch(f"it reads the layers {taps}, and the target has {count}")
-        return tuple(taps)
+        aux_layer_ids = (
+            config.get(_LAYER_IDS) or [id_ + 1 for id_ in nested.get(_LAYER_IDS) or ()] or [2, count // 2, count - 3]
+        )
+        if not 0 <= min(aux_layer_ids) <= max(aux_layer_ids) <= count:
+            raise target.mismatch(f"it reads the layers {aux_layer_ids}, and the target has {count}")
+        return tuple(aux_layer_ids)
 
     def _build(self, config: Config, weights: Weights, target: Target) -> None:
         decoder = config.get("transformer_layer_config") or config
-        shape, taps = Shape(decoder), self.taps(config, target)
+        shape, aux_layer_ids = Shape(decoder), self.aux_layer_ids(config, target)
         width, eps = shape.hidden_size, shape.rms_norm_eps
         target.expect("hidden size", config.get("target_hidden_size") or width, target.hidden_size)
         if abs(decoder.get("vocab_size", 0) - target.vocab_size) > _MAX_PADDING * target.vocab_size:
@@ -58,7 +60,7 @@ class Eagle3(LearnedHead):
             weights.norm(f"fc_norm.{index}", target.hidden_size, eps) for index in range(weights.count("fc_norm.{}"))
         )
         self.fc: nn.Module = nn.Identity()
-        if taps == (FINAL,):
+        if aux_layer_ids == (FINAL,):
             weights.take_any("fc.weight", None, None)
         else:
             self.fc = weights.linear("fc", width, self.feature_width)

@@ -29,14 +29,14 @@ def find_method(spec: DrafterSpec) -> str | None:
     return found
 
 
-def find_taps(spec: DrafterSpec) -> tuple[int, ...]:
+def find_aux_layer_ids(spec: DrafterSpec) -> tuple[int, ...]:
     """The hidden states that the target must keep for this drafter."""
     if not (method := find_method(spec)):
         return ()
     assert spec.model and spec.target
     files = Files(spec.model.checkpoint)
     with _naming(method, files):
-        return head_class(method).taps(files.config, Target(spec.target))
+        return head_class(method).aux_layer_ids(files.config, Target(spec.target))
 
 
 def read_head(method: str, files: Files, target: Target) -> LearnedHead:

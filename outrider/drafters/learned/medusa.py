@@ -7,7 +7,7 @@ from outrider.drafters.learned.base import Config, LearnedHead, Tensors, output_
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import Weights
-from outrider.models.head import Attend
+from outrider.models.draft_head import Attend
 
 
 class Medusa(LearnedHead):

@@ -9,7 +9,7 @@ from outrider.drafters.learned.base import Config, LearnedHead, Tensors, random_
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import RmsNorm, Weights, linear_of
-from outrider.models.head import Attend
+from outrider.models.draft_head import Attend
 
 _EPSILON = 1e-6
 

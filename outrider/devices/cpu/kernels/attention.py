@@ -310,4 +310,4 @@ def _exponentiate(scores: int, count: int, line: int, stride: int) -> float:
     return tally_total(tally)
 
 
-REMEMBER = Kernel(_remember, _ARGUMENTS)
+STORE_KV = Kernel(_remember, _ARGUMENTS)

@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import binding
 
 from outrider.devices.cpu.kernels.isa import ISA
-from outrider.models.kernel_cache import cached_cfunc
+from outrider.kernel_cache import cached_cfunc
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _FINGERPRINT = f"{ISA.name}_{hashlib.sha256(_SOURCES).hexdigest()[:12]}"

@@ -8,7 +8,7 @@ block with more high bytes stays whole, elsewhere, and its palette holds its add
 import numpy as np
 
 from outrider.devices.cpu.kernels.compiling import cached
-from outrider.models.kernel_cache import cached_jit
+from outrider.kernel_cache import cached_jit
 
 PALETTE_BYTES = 16
 STEP_PAIR_BYTES = 3 * 64

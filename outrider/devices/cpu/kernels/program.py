@@ -10,7 +10,7 @@ import numpy as np
 from outrider.devices.cpu.kernels.compiling import Kernel, cached
 from outrider.devices.cpu.kernels.formats import LINE
 from outrider.devices.cpu.kernels.native import atomic_increment, atomic_read, call_kernel, pause, yield_core
-from outrider.models.kernel_cache import cached_jit
+from outrider.kernel_cache import cached_jit
 
 _SPINS_BEFORE_YIELDING = 200
 
@@ -74,7 +74,7 @@ def _work(tasks: np.ndarray, counters: np.ndarray, scratch: np.ndarray) -> None:
         atomic_increment(done)
 
 
-class Team:
+class ThreadPool:
     """Threads that sleep between programs, so actors that share cores never spin against each other."""
 
     def __init__(self, num_threads: int) -> None:

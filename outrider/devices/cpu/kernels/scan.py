@@ -31,8 +31,8 @@ VECTOR_BYTES = 4 * WIDTH
 SEQUENCE = record(
     "first_row first_position end_position "
     "source position "  # address of the states to start from, or 0 for zeros, and where they stand
-    "slot settled "  # address of the states to leave, and where they will stand
-    "log "  # address of the inputs of unsettled rows
+    "slot verified "  # address of the states to leave, and where they will stand
+    "log "  # address of the inputs of unverified rows
     "saves num_saves"  # pairs of a position and the address of a copy to make there
 )
 BATCH = record("num_sequences sequences")
@@ -71,7 +71,7 @@ def _walk(op: Any, sequence: Any, unit: int, scratch: int) -> None:
     elif sequence.source != sequence.slot:
         copy(sequence.source + offset, state, size)
     for position in range(sequence.position, sequence.end_position):
-        if position == sequence.settled:
+        if position == sequence.verified:
             copy(state, scratch + VECTOR_BYTES, size)
             state = scratch + VECTOR_BYTES
         row = sequence.first_row + position - sequence.first_position
@@ -170,14 +170,14 @@ def _softplus(x: Vector) -> Vector:
 
 
 def _log(address: int, task: int, num_tasks: int, _scratch: int) -> None:
-    """Keeps the inputs of unsettled rows. It follows the scan, which reads the entries that this overwrites."""
+    """Keeps the inputs of unverified rows. It follows the scan, which reads the entries that this overwrites."""
     op = carray(pointer(address), 1, _ARGUMENTS)[0]
     batch = carray(pointer(op.batch), 1, BATCH)[0]
     for index in range(task, batch.num_sequences, num_tasks):
         sequence = carray(pointer(batch.sequences), batch.num_sequences, SEQUENCE)[index]
-        for position in range(max(sequence.first_position, sequence.settled), sequence.end_position):
+        for position in range(max(sequence.first_position, sequence.verified), sequence.end_position):
             row = sequence.first_row + position - sequence.first_position
-            entry = sequence.log + op.log_offset + (position - sequence.settled) * op.log_stride
+            entry = sequence.log + op.log_offset + (position - sequence.verified) * op.log_stride
             copy(op.inputs + row * op.input_stride, entry, op.input_width)
 
 

@@ -74,10 +74,10 @@ def lead(
         words = _random_words(key_low, key_high, tokens, tl.load(record + POSITION))
         x -= tl.log(-tl.log((words.to(tl.float64) + 0.5) * 2.0**-32))
     _list_best(x, tokens, tl.load(record + NUM_PICKS), out, length, VOCAB)
-    num_likeliest = tl.load(record + NUM_LIKELIEST)
-    if num_likeliest > 0:
+    num_top_logprobs = tl.load(record + NUM_LIKELIEST)
+    if num_top_logprobs > 0:
         values = tl.load(_ranked_row(logits, scores, record, NUM_LOGITS) + tokens, tokens < VOCAB, -INFINITY)
-        _list_best(values, tokens, num_likeliest, out + LIKELIEST * length, length, VOCAB)
+        _list_best(values, tokens, num_top_logprobs, out + LIKELIEST * length, length, VOCAB)
 
 
 @triton.jit
@@ -111,7 +111,7 @@ def conclude(
     number = tl.program_id(0).to(tl.int64)
     record, scores = table + NUM_FIELDS * number, all_scores + number * VOCAB
     out, lists = results + number * NUM_LISTS * length, leaders + number * NUM_CHUNKS * 4 * length
-    best, num_likeliest = tl.load(bests + number), tl.load(record + NUM_LIKELIEST)
+    best, num_top_logprobs = tl.load(bests + number), tl.load(record + NUM_LIKELIEST)
     named, num_named = table + tl.load(record + NAMED), tl.load(record + NUM_NAMED)
     tl.store(out + TOTALS * length, best.to(tl.float64))
     pick = _merge(lists, tl.load(record + NUM_PICKS), out, length, NUM_CHUNKS, PADDED_CHUNKS)
@@ -120,9 +120,11 @@ def conclude(
         for index in range(num_named):
             score = tl.load(scores + tl.load(named + index)).to(tl.float64)
             tl.store(out + PROBS * length + 1 + index, tl.exp(score - normalizer))
-    if num_likeliest >= 0:
+    if num_top_logprobs >= 0:
         values = _ranked_row(logits, scores, record, NUM_LOGITS)
-        _merge(lists + LIKELIEST * length, num_likeliest, out + LIKELIEST * length, length, NUM_CHUNKS, PADDED_CHUNKS)
+        _merge(
+            lists + LIKELIEST * length, num_top_logprobs, out + LIKELIEST * length, length, NUM_CHUNKS, PADDED_CHUNKS
+        )
         tl.store(out + TOTALS * length + 1, _log_normalizer(values, VOCAB, BLOCK))
         for index in range(1 + num_named):
             token = tl.where(index == 0, pick, tl.load(named + index - 1, index > 0, 0))

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 
 from outrider.devices.cuda.kernels.common import either, sigmoid
-from outrider.sched.messages import MAX_UNSETTLED
+from outrider.protocol.messages import MAX_UNVERIFIED
 
 HEADER, REQUEST_FIELDS = tl.constexpr(2), tl.constexpr(9)
-_LOG_ROWS = tl.constexpr(MAX_UNSETTLED)
+_LOG_ROWS = tl.constexpr(MAX_UNVERIFIED)
 
 
 @triton.jit
@@ -47,13 +47,13 @@ def walk(
         request = table + HEADER + REQUEST_FIELDS * index
         first_row, first, end = tl.load(request), tl.load(request + 1), tl.load(request + 2)
         source, start = tl.load(request + 3).to(tl.int64), tl.load(request + 4)
-        slot, settled = tl.load(request + 5).to(tl.int64), tl.load(request + 6)
+        slot, verified = tl.load(request + 5).to(tl.int64), tl.load(request + 6)
         saves, num_saves = table + tl.load(request + 7), tl.load(request + 8)
         state = tl.full((PADDED_DEPTH, CHANNELS), 0.0, tl.float32)
         if source >= 0:
             state = tl.load(states + source * DEPTH * WIDTH + cells, has_cell, 0.0)
         tl.debug_barrier()
-        if (settled == start) & (slot != source):
+        if (verified == start) & (slot != source):
             tl.store(states + slot * DEPTH * WIDTH + cells, state, has_cell)
         for position in range(start, end):
             row = (first_row + position - first).to(tl.int64)
@@ -106,13 +106,13 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def log(inputs: tl.tensor, logs: tl.tensor, table: tl.tensor, INPUT_WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Keeps the inputs of unsettled rows. It follows `walk`, which reads the entries that this overwrites."""
+    """Keeps the inputs of unverified rows. It follows `walk`, which reads the entries that this overwrites."""
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < INPUT_WIDTH
     for index in range(tl.program_id(0), tl.load(table), tl.num_programs(0)):
         request = table + HEADER + REQUEST_FIELDS * index
         first_row, first = tl.load(request).to(tl.int64), tl.load(request + 1)
-        slot, settled = tl.load(request + 5).to(tl.int64), tl.load(request + 6)
-        for position in range(tl.maximum(first, settled), tl.load(request + 2)):
+        slot, verified = tl.load(request + 5).to(tl.int64), tl.load(request + 6)
+        for position in range(tl.maximum(first, verified), tl.load(request + 2)):
             x = tl.load(inputs + (first_row + position - first) * INPUT_WIDTH + columns, inside)
-            tl.store(logs + (slot * _LOG_ROWS + position - settled) * INPUT_WIDTH + columns, x, inside)
+            tl.store(logs + (slot * _LOG_ROWS + position - verified) * INPUT_WIDTH + columns, x, inside)

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from outrider.devices.cuda.kernels.common import INFINITY
-from outrider.models.logits import NEGLIGIBLE
-from outrider.models.reduction import MISSING_LOGIT
+from outrider.sampling.processors import NEGLIGIBLE
+from outrider.sampling.sample import MISSING_LOGIT
 
 # Each list is a start and a length. An edit is a token, its bias, its repetition penalty and what it then loses.
 # The held-back tokens are followed by as many spare words.

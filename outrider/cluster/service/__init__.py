@@ -1,1 +1,0 @@
-"""Starts a service, in this process or on Ray, and connects clients to it."""

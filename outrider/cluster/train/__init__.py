@@ -1,1 +1,0 @@
-"""`outrider train`: from a file of requests to a learned drafter."""

@@ -1,0 +1,63 @@
+"""The checks for learned drafters, whose faults change no reply and so must be looked for in their numbers."""
+
+import contextlib
+
+import msgspec
+import numpy as np
+import torch
+
+from outrider.cluster.plan import make_plan
+from outrider.conformance import tiny
+from outrider.conformance.subject import Subject, case, expect
+from outrider.devices import HOST
+from outrider.drafters.learned.loading import head_class
+from outrider.drafters.learned.target import Target
+from outrider.drafters.methods import LEARNED_METHODS
+from outrider.executor.loader import load_head_runner, load_runner
+from outrider.models.batch import SequenceInput
+from outrider.models.checkpoint import ModelSpec
+from outrider.models.hidden_states import FINAL
+
+_TAPS = (1, 0, FINAL)
+_MAX_DISTANCE = 0.1  # as a share of the values' spread; a wrong layer or position is near 1
+_TOKENS, _ = case(5)
+
+
+def hidden_states(subject: Subject) -> None:
+    spec = msgspec.structs.replace(make_plan(subject.config()).target, aux_layer_ids=_TAPS)
+    if subject.is_refused("hidden states", lambda: load_runner(spec).close()):
+        return
+    with contextlib.closing(load_runner(spec)) as runner:
+        runner.forward([SequenceInput(_TOKENS, 0, [1], ())])
+        first = runner.capabilities.block_size
+        runner.move([(first + len(_TOKENS) - 1, 0)])
+        features = runner.read_hidden_states([*range(first, first + len(_TOKENS) - 1), 0])
+    with torch.no_grad():
+        states = tiny.load_hf_model(subject.model())(torch.tensor([_TOKENS]), output_hidden_states=True).hidden_states
+    for layer_id, got in zip(_TAPS, features.float().chunk(len(_TAPS), dim=1), strict=True):
+        _expect_near(got.numpy(), states[layer_id][0].numpy(), f"the hidden states at tap {layer_id} differ from stock")
+
+
+def heads(subject: Subject) -> None:
+    spec = make_plan(subject.config()).target
+    on_host = msgspec.structs.replace(spec, device=HOST, device_options={}, dtype="float32")
+    for method in LEARNED_METHODS:
+        if not subject.is_refused("hidden states", lambda: _two_depths(spec, method)):  # noqa: B023
+            _expect_near(_two_depths(spec, method), _two_depths(on_host, method), f"{method} differs from the CPU's")
+
+
+def _two_depths(spec: ModelSpec, method: str) -> np.ndarray:
+    """The logits of a random head after a text, and after each of two guesses."""
+    kind, target, count = head_class(method), Target(spec), len(_TOKENS)
+    torch.manual_seed(0)
+    head = kind(*kind.untrained(target, torch.arange(target.vocab_size)), target)
+    features, runner = torch.randn(count, head.feature_width), load_head_runner(spec, head, target.whole_config)
+    states, logits = runner.run([SequenceInput(_TOKENS, 0, [0], range(count))], features, 0)
+    first = np.array(logits)
+    _, logits = runner.run([SequenceInput([7, 9], count, [0], range(2), [count - 1] * 2)], states[[-1, -1]], 1)
+    return np.concatenate([first, np.array(logits)])
+
+
+def _expect_near(got: np.ndarray, expected: np.ndarray, otherwise: str) -> None:
+    distance = ((got - expected).std(axis=1) / expected.std(axis=1)).max()
+    expect(distance < _MAX_DISTANCE, f"{otherwise} by {distance:.0%}")

@@ -1,0 +1,1 @@
+"""Loads a model onto its device, in one process or as several tensor-parallel ranks."""

@@ -1,0 +1,1 @@
+"""Compiles a JSON Schema to a grammar."""

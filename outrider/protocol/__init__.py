@@ -1,0 +1,1 @@
+"""The messages that roles and clients exchange."""

@@ -1,0 +1,83 @@
+"""`/v1/completions`."""
+
+from collections import defaultdict
+
+from tokenizers import Encoding
+
+from outrider.client.handle import Handle
+from outrider.outputs import CompletionOutput, Delta, RequestOutput, TokenLogprobs
+from outrider.server.bodies import CompletionBody
+from outrider.server.errors import ApiError, Json
+from outrider.server.handler import MAX_CHOICES, RequestHandler, check_model
+from outrider.server.logprobs import CompletionLogprobs, prompt_logprobs
+
+
+class CompletionHandler(RequestHandler):
+    id_prefix, reply_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    body: CompletionBody
+
+    def __init__(self, handle: Handle, fields: Json, defaults: Json) -> None:
+        body = CompletionBody.model_validate(fields)
+        check_model(handle, body)
+        params = handle.input_processor.default_params(**defaults | body.sampling())
+        if len(body.prompts) * params.n > MAX_CHOICES:
+            raise ApiError.invalid(f"the number of prompts times n is over the limit of {MAX_CHOICES}", "prompt")
+        if body.echo and body.stream and params.logprobs is not None and params.n > 1:
+            raise ApiError.invalid("echo with logprobs can be streamed only when n is 1", "echo")
+        prompts = []
+        for prompt in body.prompts:
+            text = prompt if isinstance(prompt, str) else None
+            tokens = prompt if text is None else handle.input_processor.tokenize_prompt(text, body.add_special_tokens)
+            prompts.append({"prompt": text, "prompt_token_ids": tokens, "cache_salt": body.cache_salt})
+        super().__init__(handle, body, prompts, params)
+        vocabulary = handle.input_processor.vocabulary
+        skipped = vocabulary.special_ids if params.skip_special_tokens else ()
+        self._logprobs = defaultdict[int, CompletionLogprobs](lambda: CompletionLogprobs(vocabulary.pieces, skipped))
+        # The spans of the tokens of echoed texts. They are found here, off the event loop.
+        texts = [
+            prompt for prompt in body.prompts if isinstance(prompt, str) and body.echo and params.logprobs is not None
+        ]
+        encodings = (
+            handle.input_processor.tokenizer.encode_batch(texts, add_special_tokens=body.add_special_tokens)
+            if texts
+            else []
+        )
+        self._encodings: dict[str | None, Encoding] = dict(zip(texts, encodings, strict=True))
+
+    def _whole_choice(self, index: int, output: RequestOutput, sample: CompletionOutput) -> Json:
+        choice = self._chunk_choice(index, output, sample, is_first=True)
+        if "prompt_logprobs" in (self.body.model_extra or {}):
+            choice["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
+        return choice
+
+    def _chunk_choice(self, index: int, output: RequestOutput, delta: CompletionOutput | Delta, is_first: bool) -> Json:
+        if self.body.only_echoes:  # the engine always makes one token
+            delta = Delta(index, finish_reason=delta.finish_reason and "length")
+        choice: Json = {"index": index, "text": delta.text, "logprobs": None, "finish_reason": delta.finish_reason}
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_reason
+        echoes = self.body.echo and is_first
+        if echoes:
+            choice["text"] = self._prompt_text(output) + delta.text
+        if self._params.logprobs is not None:
+            choice["logprobs"] = self._shape_logprobs(self._logprobs[index], output if echoes else None, delta)
+        if self.body.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+            if is_first:
+                choice["prompt_token_ids"] = output.prompt_token_ids
+        return choice
+
+    def _shape_logprobs(
+        self, shaper: CompletionLogprobs, echoed: RequestOutput | None, delta: CompletionOutput | Delta
+    ) -> Json:
+        tokens, logprobs, places = delta.token_ids, list[TokenLogprobs | None](delta.logprobs or ()), []
+        if echoed and echoed.prompt_logprobs:
+            prompt = echoed.prompt_token_ids
+            places = shaper.place_prompt(self._prompt_text(echoed), prompt, self._encodings.get(echoed.prompt))
+            tokens, logprobs = prompt + tokens, echoed.prompt_logprobs + logprobs
+        return shaper.shape(tokens, logprobs, places + shaper.place_reply(delta.token_ids))
+
+    def _prompt_text(self, output: RequestOutput) -> str:
+        if output.prompt is None:
+            return self._handle.input_processor.tokenizer.decode(output.prompt_token_ids, False)
+        return output.prompt

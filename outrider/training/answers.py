@@ -1,0 +1,82 @@
+"""Has the target answer the requests, as a batch job, which can be resumed."""
+
+import json
+import random
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from outrider.batch.backlog import Shard
+from outrider.batch.job import Job
+from outrider.bench import workload
+from outrider.config import Config
+from outrider.errors import ConfigError
+from outrider.llm import LLM
+from outrider.training.recording import Answered
+
+_DEFAULT_MAX_TOKENS = 256
+_TEMPERATURE = 0.8
+_ENOUGH_ANSWERS, _MAX_ANSWERS_EACH = 2000, 8
+_HELD_BACK_SHARE, _MAX_HELD_BACK = 0.1, 100
+_OVERRIDDEN = ("model", "n", "seed", "logprobs", "top_logprobs", "prompt_logprobs", "stream_options")
+
+
+def read_requests(files: Sequence[Path]) -> list[workload.Job]:
+    """Without repeats, which could be both learned and held back. A logged chat loses its last reply."""
+    requests = {}
+    for request in (request for file in files for request in workload.read_jobs(file, [], None, 0)):
+        match request.body:
+            case {"messages": [*earlier, {"role": "assistant"}]} if not request.body.get("continue_final_message"):
+                request.body["messages"] = earlier
+        requests[json.dumps(request.body, sort_keys=True)] = request
+    return list(requests.values())
+
+
+def choose_held_back(num_requests: int) -> set[int]:
+    count = min(max(1, round(_HELD_BACK_SHARE * num_requests)), _MAX_HELD_BACK)
+    return set(random.Random(0).sample(range(num_requests), count))
+
+
+def batch_lines(requests: Sequence[workload.Job], banned_tokens: set[int], answers_each: int | None) -> str:
+    """Each request is answered greedily. Those to learn from are also sampled, so that few requests make much text."""
+    answers_each = answers_each or min(_MAX_ANSWERS_EACH, -(-_ENOUGH_ANSWERS // len(requests)))
+    lines = []
+    for number, request in enumerate(requests):
+        body = {key: value for key, value in request.body.items() if key not in _OVERRIDDEN}
+        ways: dict[str, dict[str, Any]] = {"greedy": {"temperature": 0}}
+        if number not in banned_tokens and answers_each > 1:
+            ways["sampled"] = {"temperature": _TEMPERATURE, "seed": number, "n": answers_each - 1}
+        for name, way in ways.items():
+            line = {
+                "custom_id": f"{number}-{name}",
+                "url": request.path,
+                "body": body | way | {"return_token_ids": True},
+            }
+            lines.append(json.dumps(line) + "\n")
+    return "".join(lines)
+
+
+def answer(config: Config, lines: Path, rows: Path) -> None:
+    with closing(Job(str(lines), str(rows), Shard(), {"max_tokens": _DEFAULT_MAX_TOKENS})) as job, LLM(config) as llm:
+        print(job.run(llm))
+
+
+def read_answers(rows: Path) -> dict[int, Answered]:
+    """By request, without repeats and without the requests that failed."""
+    answered: dict[int, Answered] = {}
+    errors: list[dict[str, Any]] = []
+    for row in sorted(map(json.loads, rows.read_bytes().splitlines()), key=lambda row: row["custom_id"]):
+        errors += filter(None, [row["error"]])
+        reply = {} if row["error"] else row["response"]["body"]
+        for choice in reply.get("choices", ()):
+            prompt = choice.get("prompt_token_ids") or reply["prompt_token_ids"]
+            request = answered.setdefault(int(row["custom_id"].partition("-")[0]), Answered(prompt, []))
+            if prompt == request.prompt and choice["token_ids"] not in request.answers:
+                request.answers.append(choice["token_ids"])
+    if errors:
+        problem = f"{len(errors)} of the lines in {rows} failed. The first: {errors[0]['message']}"
+        if len(errors) > len(answered):
+            raise ConfigError(problem)
+        print(f"Leaving some out, since {problem}")
+    return answered

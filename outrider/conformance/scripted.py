@@ -23,7 +23,7 @@ class ScriptedDrafter(Drafter):
     def __init__(self, script: Script) -> None:
         self.script = script
 
-    def guess(self, places: Sequence[Any]) -> list[list[DraftToken]]:
+    def propose(self, places: Sequence[Any]) -> list[list[DraftToken]]:
         so_far = ([*request.tokens[request.num_prompt_tokens :], *path] for request, path in places)
         return [[DraftToken(token, 0.9) for token in self.script(tokens)] for tokens in so_far]
 

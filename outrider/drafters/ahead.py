@@ -35,7 +35,7 @@ class Lookahead:
         if not paths or len(self._read) + len(paths) > _MAX_PLACES:
             return False
         self._read.update(paths)
-        for path, guesses in zip(paths, model.guess([(self._tree.request, path) for path in paths]), strict=True):
+        for path, guesses in zip(paths, model.propose([(self._tree.request, path) for path in paths]), strict=True):
             if guesses:
                 self._guesses[path] = guesses
                 self._spread(path)

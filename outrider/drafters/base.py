@@ -65,7 +65,7 @@ class Drafter:
     def pair_with(self, vocabulary: Vocabulary) -> None:
         """Called once with the target's vocabulary. Raises `ConfigError` if the two do not fit."""
 
-    def guess(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+    def propose(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
         raise NotImplementedError
 
     def num_uncomputed(self, request: DraftRequestState) -> int | None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from outrider.drafters.base import MAX_PREFILL_PER_STEP, Drafter, DraftRequestState, DraftToken, Path
 from outrider.drafters.from_logits import propose_from_logits
+from outrider.drafters.kv_cache import Slots
 from outrider.drafters.methods import DrafterSpec, LoadModel
-from outrider.drafters.slots import Slots
 from outrider.errors import ConfigError
 from outrider.kv_cache.block_pool import BlockPool
 from outrider.kv_cache.prefix_cache import BlockTable
@@ -62,7 +62,7 @@ class DraftModel(Drafter):
     def close(self) -> None:
         self._runner.close()
 
-    def guess(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+    def propose(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
         guesses: dict[tuple[int, Path], list[DraftToken]] = {}
         paths_of_stream: dict[DraftRequestState, list[Path]] = {}
         for request, path in places:

@@ -15,7 +15,7 @@ class GrammarDrafter(Drafter):
     def pair_with(self, vocabulary: Vocabulary) -> None:
         self._token_of_piece = {piece: token for token, piece in enumerate(vocabulary.pieces)}
 
-    def guess(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+    def propose(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
         return [self._guess(request.matcher.forced_after(path)) if request.matcher else [] for request, path in places]
 
     def _guess(self, forced: bytes) -> list[DraftToken]:

@@ -141,7 +141,7 @@ class TreeBuilder:
     def _look_up(self, tree: Tree, node: Node) -> None:
         node.looked_up = True
         place, matcher = [(tree.request, node.path)], tree.request.matcher
-        guesses = {index: drafter.guess(place)[0] for index, drafter in self._instant}
+        guesses = {index: drafter.propose(place)[0] for index, drafter in self._instant}
         if matcher:
             guesses = {
                 index: [guess for guess in found if matcher.is_legal((*node.path, guess.token))]
@@ -205,7 +205,7 @@ class TreeBuilder:
         """Returns the guesses that were drawn for the ratio rule."""
         assert self._model_index is not None
         model, started = self._model, time.monotonic()
-        answers = model.guess([(tree.request, node.path) for tree, node in places])
+        answers = model.propose([(tree.request, node.path) for tree, node in places])
         self._last_modelled = time.monotonic()
         if model.costs and num_rows <= 2 * len(places):
             model.costs.observe(num_rows, self._last_modelled - started)

@@ -27,7 +27,7 @@ class NgramDrafter(Drafter):
         self._max_length = max_length
         self._texts: dict[int, str] = {}
 
-    def guess(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+    def propose(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
         return [self._guess(self._text(request) + as_text(path)) for request, path in places]
 
     def forget(self, request: DraftRequestState) -> None:

@@ -49,7 +49,7 @@ class SuffixDrafter(Drafter):
         self._archive_tokens = archive_tokens
         self._archives = [_Archive(), _Archive()]  # the newer first
 
-    def guess(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+    def propose(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
         return [self._guess(request, path) for request, path in places]
 
     def forget(self, request: DraftRequestState) -> None:

@@ -20,7 +20,7 @@ class Fake(Drafter):
             self.costs = PassCosts({1: 0.002, 16: 0.004}, max_num_tokens=64)
             self.costs.observe = lambda *_: None
 
-    def guess(self, places):
+    def propose(self, places):
         self.num_passes += 1
         return [self.guesses(request) for request, _ in places]
 

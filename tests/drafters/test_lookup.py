@@ -16,7 +16,7 @@ def stream_of(tokens, salt=None, key=0):
 
 
 def guessed(drafter, request, path=()):
-    return [guess.token for guess in drafter.guess([(request, path)])[0]]
+    return [guess.token for guess in drafter.propose([(request, path)])[0]]
 
 
 TOKENS = st.lists(st.sampled_from([0, 1, 0xD800, 200_000]), max_size=25)
@@ -33,13 +33,13 @@ def test_ngram_follows_the_latest_of_the_longest_matches(tokens, path, shortest,
         if text[end - length : end] == text[-length:]
     ]
     expected = [text[end] for _, end in sorted(matches)[-1:]]
-    guesses = NgramDrafter(shortest, longest).guess([(stream_of(tokens), tuple(path))])[0]
+    guesses = NgramDrafter(shortest, longest).propose([(stream_of(tokens), tuple(path))])[0]
     assert [guess.token for guess in guesses] == expected
 
 
 def test_ngram_is_surer_of_a_longer_match_and_less_sure_where_earlier_ones_went_on_differently():
     def confidence(tokens):
-        (guess,) = NgramDrafter(1, 8).guess([(stream_of(tokens), ())])[0]
+        (guess,) = NgramDrafter(1, 8).propose([(stream_of(tokens), ())])[0]
         assert guess.token == 3
         return guess.confidence
 

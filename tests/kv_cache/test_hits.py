@@ -112,7 +112,7 @@ class Forking(Drafter):
     def __init__(self, text):
         self._text, self._random = text, random.Random(0)
 
-    def guess(self, places):
+    def propose(self, places):
         [(stream, path)] = places
         right = self._text[len(stream.tokens) + len(path)]
         return [[DraftToken(token, 0.45) for token in self._random.sample([right, right ^ 1], 2)]]

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from outrider.drafters.base import MAX_PREFILL_PER_STEP, Drafter, DraftRequestState, DraftToken, Path
 from outrider.drafters.from_logits import propose_from_logits
+from outrider.drafters.kv_cache import Slots
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.loading import read_head
 from outrider.drafters.learned.target import Target
 from outrider.drafters.methods import DrafterSpec, LoadHead
-from outrider.drafters.slots import Slots
 from outrider.kv_cache.block_pool import BlockPool
 from outrider.kv_cache.prefix_cache import BlockTable, PrefixCache
 from outrider.models.batch import SequenceInput
@@ -51,7 +51,7 @@ class HeadDrafter(Drafter):
     def forget(self, request: DraftRequestState) -> None:
         self._states.pop(request.key, None)
 
-    def guess(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+    def propose(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
         waves: dict[int, dict[DraftRequestState, list[Path]]] = defaultdict(lambda: defaultdict(list))
         for request, path in places:
             waves[len(path)][request].append(path)

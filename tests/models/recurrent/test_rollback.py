@@ -75,7 +75,7 @@ class Scripted(Drafter):
         self._text = text
         self._script = itertools.cycle([NUM_GUESSES, None, *range(NUM_GUESSES)])
 
-    def guess(self, places):
+    def propose(self, places):
         [(stream, path)] = places
         if not path:
             self._num_right = next(self._script)
@@ -122,10 +122,10 @@ def test_a_recurrent_drafter_rolls_back_exactly_and_answers_one_branch(runner):
         for depth in range(4):
             path = tuple(TEXT[10 : 10 + depth])
             siblings = [(rolled, (*path[:-1], 7))] if path else []
-            answer, *unanswered = drafter.guess([(rolled, path), *siblings])
+            answer, *unanswered = drafter.propose([(rolled, path), *siblings])
             assert answer and not any(unanswered)
         rolled.apply(RequestUpdate(1, fresh.tokens[10:]))
-        assert drafter.guess([(rolled, ())]) == drafter.guess([(fresh, ())])
+        assert drafter.propose([(rolled, ())]) == drafter.propose([(fresh, ())])
         drafter.forget(rolled)
         drafter.forget(fresh)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from outrider import LLM, Chat, SamplingParams
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.loading import head_class
-from outrider.drafters.methods import LEARNED_METHODS
+from outrider.drafters.spec import LEARNED_METHODS
 from outrider.models.checkpoint import Checkpoint
 from outrider.training.answers import choose_held_back, read_requests
 from tests.support.engine import cheap_drafts

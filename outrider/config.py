@@ -16,7 +16,7 @@ from pydantic import (
 from ruamel.yaml import YAML, YAMLError
 
 from outrider.devices import FAMILIES, HOST
-from outrider.drafters.methods import LOOKUP_METHODS, MODEL_METHODS
+from outrider.drafters.spec import LOOKUP_METHODS, MODEL_METHODS
 from outrider.errors import ConfigError, describe_invalid
 from outrider.protocol.messages import MAX_UNVERIFIED
 

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from outrider.drafters.base import DraftRequestState
 from outrider.drafters.growth import TreeBuilder
 from outrider.drafters.hidden_states import HiddenStateInbox
-from outrider.drafters.methods import DrafterSpec, create_drafters
+from outrider.drafters.methods import create_drafters
+from outrider.drafters.spec import DrafterSpec
 from outrider.executor.loader import load_head_runner, load_runner
 from outrider.grammar.loader import GrammarLoader
 from outrider.model_info import ModelInfo

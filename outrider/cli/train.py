@@ -8,7 +8,7 @@ import typer
 
 from outrider.cli.options import with_config
 from outrider.config import Config
-from outrider.drafters.methods import LEARNED_METHODS
+from outrider.drafters.spec import LEARNED_METHODS
 
 Method = enum.StrEnum("Method", LEARNED_METHODS)  # type: ignore[misc]
 

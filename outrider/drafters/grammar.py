@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from outrider.drafters.base import Drafter, DraftRequestState, DraftToken, Path
-from outrider.drafters.methods import DrafterSpec, LoadModel
 from outrider.text.vocabulary import Vocabulary
 
 _MAX_TOKEN_BYTES = 32
@@ -24,7 +23,3 @@ class GrammarDrafter(Drafter):
                 # At the end of the forced text, the target may prefer a token that runs on past it.
                 return [DraftToken(token, 0.9 if length < len(forced) else 0.4)]
         return []
-
-
-def create(_spec: DrafterSpec, _load_model: LoadModel) -> Drafter:
-    return GrammarDrafter()

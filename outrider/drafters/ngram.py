@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from outrider.drafters.base import Drafter, DraftRequestState, DraftToken, Path
-from outrider.drafters.methods import DrafterSpec, LoadModel
 
 _MAX_HISTORY = 32768  # tokens searched, which bounds the time of a guess
 
@@ -52,7 +51,3 @@ class NgramDrafter(Drafter):
             return []
         num_alike, num_matches = text.count(text[-length:] + follower), text.count(text[-length:], 0, -1)
         return [DraftToken(ord(follower), confidence_of_match(length, num_alike / num_matches))]
-
-
-def create(spec: DrafterSpec, _load_model: LoadModel) -> Drafter:
-    return NgramDrafter(spec.prompt_lookup_min, spec.prompt_lookup_max)

@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Sequence
 
 from outrider.drafters.base import Drafter, DraftRequestState, DraftToken, Path
-from outrider.drafters.methods import DrafterSpec, LoadModel
 from outrider.drafters.ngram import confidence_of_match
 
 _KEY_LENGTHS = (6, 3, 2)
@@ -63,7 +62,3 @@ class SuffixDrafter(Drafter):
         matches = filter(None, (archive.find(recent, request.cache_salt) for archive in self._archives))
         length, token = max(matches, key=lambda match: match[0], default=(0, 0))
         return [DraftToken(token, confidence_of_match(length))] if length >= self._min_length else []
-
-
-def create(spec: DrafterSpec, _load_model: LoadModel) -> Drafter:
-    return SuffixDrafter(spec.prompt_lookup_min, spec.prompt_lookup_max)

@@ -11,7 +11,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from outrider import LLM, SamplingParams
-from outrider.drafters.methods import LEARNED_METHODS, LOOKUP_METHODS, MODEL_METHODS
+from outrider.drafters.spec import LEARNED_METHODS, LOOKUP_METHODS, MODEL_METHODS
 from outrider.server.app import create_app
 from tests.batch.support import jsonl, rows_of, run_job
 from tests.support.cluster import Cluster, wait_until

@@ -53,13 +53,13 @@ def _check_cards(tp_size: int) -> None:
         limits = "".join(f", with {name}={os.environ[name]!r}" for name in names if name in os.environ)
         raise ConfigError(f"the model needs {tp_size} GPU(s), and torch {torch.__version__} sees {count}{limits}")
     if len(names := sorted({torch.cuda.get_device_name(rank) for rank in range(tp_size)})) > 1:
-        raise ConfigError(f"the shards of a model need cards of one kind, and these are {' and '.join(names)}")
+        raise ConfigError(f"the ranks of a model need cards of one kind, and these are {' and '.join(names)}")
     if not IS_ROCM and torch.cuda.get_device_capability(0) < _OLDEST_NVIDIA:
         raise ConfigError(f"the {names[0]} is too old: the kernels need compute capability 8.0 or later")
 
 
 def _nccl(store: Any, rank: int, size: int) -> tuple[Any, torch.device]:
-    """A shard joins before it loads anything, so from here on "cuda" means its own card."""
+    """A rank joins before it loads anything, so from here on "cuda" means its own card."""
     torch.cuda.set_device(rank)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL has no authentication
     os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # or torch polls the store, which is gone after loading
@@ -73,7 +73,7 @@ collectives.LIBRARIES["nccl"] = _nccl
 
 
 class CudaBackend:
-    """Inputs of products and the cache are of `dtype`, and all else is float32. Off a card, Triton interprets."""
+    """Inputs of matmuls and the cache are of `dtype`, and all else is float32. Off a card, Triton interprets."""
 
     cache_share = 0.8  # the rest is for a drafter in the same process
 
@@ -133,7 +133,7 @@ class CudaBackend:
         self, layout: DecoderLayout, paged: PagedCache, /, max_num_tokens: int, states: StateCache | None = None
     ) -> Forward | None:
         assert isinstance(paged, CudaCache) and isinstance(states, CudaStates | None)
-        return FusedPass(layout, paged, max_num_tokens, states, records=self._is_card) if can_fuse(layout) else None
+        return FusedPass(layout, paged, max_num_tokens, states, use_graphs=self._is_card) if can_fuse(layout) else None
 
     def keep_logits(self, logits: Tensor) -> DeviceLogits:
         return CudaLogits(logits)

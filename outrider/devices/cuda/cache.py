@@ -1,4 +1,4 @@
-"""The paged key-value cache."""
+"""The paged KV cache."""
 
 import functools
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ from outrider.models.batch import FlatBatch, SequenceInput, collapse_moves
 BLOCK_SIZE: int = attention.BLOCK_SIZE.value
 _NUM_SPLITS: int = attention.NUM_SPLITS.value
 _LANES = 64  # queries in a tile: sixteen rows, if four heads share a key
-_MIN_LONG_ROWS = 513  # from which one program computes all splits of a bundle
+_MIN_LONG_ROWS = 513  # from which one program computes all splits of a Q block
 _TILE_BYTES = 1 << 14  # of keys
-_MAX_SIDE_BY_SIDE = 32  # bundles; a grid for every row would mostly start programs that have no work
+_MAX_PARALLEL = 32  # Q blocks; a grid for every row would mostly start programs that have no work
 _VALUES_PER_PROGRAM = 512
 
 
@@ -52,12 +52,12 @@ class CudaCache:
         self._pages = self._memory.split([2 * layer.num_kv_heads for layer in layers]) if layers else ()
         group = max((layer.num_heads // layer.num_kv_heads for layer in layers), default=1)
         self._replicas = max(_LANES, triton.next_power_of_2(group))
-        self._bundle_size = self._replicas // group
+        self._q_block_size = self._replicas // group
 
     def begin(self, batch: FlatBatch) -> None:
         positions = batch.positions.tolist()
         rows: list[int] = []
-        bundles: list[int] = []
+        q_blocks: list[int] = []
         lists: list[int] = []
         lists_start, first_row = attention.HEADER.value + attention.ROW_FIELDS.value * len(positions), 0
         for seq in batch.seqs:
@@ -69,12 +69,12 @@ class CudaCache:
                 address = slot_address(blocks, slot, BLOCK_SIZE)
                 rows += (positions[row], address, lists_start + len(lists))
                 lists += paths.get(slot, ())
-            for row in range(first_row, first_row + num_rows, self._bundle_size):
-                own = positions[row : min(row + self._bundle_size, first_row + num_rows)]
-                bundles += (row, len(own), min(own), max(own), trunk, blocks_start)
+            for row in range(first_row, first_row + num_rows, self._q_block_size):
+                own = positions[row : min(row + self._q_block_size, first_row + num_rows)]
+                q_blocks += (row, len(own), min(own), max(own), trunk, blocks_start)
             first_row += num_rows
-        header = [first_row, len(bundles) // attention.BUNDLE_FIELDS.value, lists_start + len(lists)]
-        self.table.write(header + rows + lists + bundles)
+        header = [first_row, len(q_blocks) // attention.Q_BLOCK_FIELDS.value, lists_start + len(lists)]
+        self.table.write(header + rows + lists + q_blocks)
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         joined = as_rows(torch.cat([queries, keys, values], dim=1).flatten(1))
@@ -104,7 +104,7 @@ class CudaCache:
         grid = (num_rows, triton.cdiv(spec.num_heads + 2 * spec.num_kv_heads, heads))
         arguments = (parts, *gains, *(rotations or (None, None)), table, queries, pages, num_slots, float(epsilon))
         num_rotated = rotations[0].shape[1] if rotations else 0
-        launch_early(attention.remember, grid, *arguments, num_parts, num_rotated, *shape, heads, padded)
+        launch_early(attention.store_kv, grid, *arguments, num_parts, num_rotated, *shape, heads, padded)
 
         out = parts.new_empty((num_rows, spec.num_heads * spec.head_size), dtype=dtype)
         options = (
@@ -118,13 +118,13 @@ class CudaCache:
             padded,
         )
         if is_long:
-            bundles = (triton.cdiv(num_rows, self._bundle_size), spec.num_kv_heads)
-            launch_early(attention.attend, bundles, queries, pages, table, None, None, out, *options, num_stages=2)
+            q_blocks = (triton.cdiv(num_rows, self._q_block_size), spec.num_kv_heads)
+            launch_early(attention.attend, q_blocks, queries, pages, table, None, None, out, *options, num_stages=2)
             return out
 
         sums, weights = (parts.new_empty((num_rows, spec.num_heads, _NUM_SPLITS, width)) for width in (padded, 2))
         num_splits = min(_NUM_SPLITS, triton.cdiv(self._max_slots, keys))  # the others would never get a tile
-        splits = (min(num_rows, _MAX_SIDE_BY_SIDE), spec.num_kv_heads, num_splits)
+        splits = (min(num_rows, _MAX_PARALLEL), spec.num_kv_heads, num_splits)
         launch_early(attention.attend, splits, queries, pages, table, sums, weights, None, *options, num_stages=2)
         grid = (num_rows, triton.cdiv(spec.num_heads, heads))
         launch_early(

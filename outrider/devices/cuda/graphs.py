@@ -1,4 +1,4 @@
-"""Records a pass once for each size, so that making it again is one call."""
+"""Captures a forward pass as a CUDA graph for each batch size, so that running it is one call."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,7 @@ from torch import Tensor
 _SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 
-class Graphs:
+class CudaGraphs:
     """They share their working memory, so a result is valid only until the next replay."""
 
     def __init__(self, run: Callable[[int], Tensor], max_num_tokens: int) -> None:
@@ -18,15 +18,15 @@ class Graphs:
         self._sizes: Sequence[int] = sorted({min(size, max_num_tokens) for size in _SIZES})
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(self._sizes):  # the smaller ones fit into what the larger ones free
-            run(size)  # nothing may be compiled or loaded while a graph is recorded
+            run(size)  # nothing may be compiled or loaded while a graph is captured
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
                 self._graphs[size] = graph, run(size)
 
-    def replay(self, num_rows: int) -> Tensor | None:
+    def replay(self, num_tokens: int) -> Tensor | None:
         """The result has the rows of the next size up. None if there is no such size."""
         for size in self._sizes:
-            if size >= num_rows:
+            if size >= num_tokens:
                 graph, result = self._graphs[size]
                 graph.replay()
                 return result

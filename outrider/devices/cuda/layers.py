@@ -31,7 +31,7 @@ def floats_on(device: torch.device, values: Tensor) -> Tensor:
 class _Layer(nn.Module):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.weight = torch.empty(0, dtype=torch.float32, device=device)  # some stock models read its dtype and device
+        self.weight = torch.empty(0, dtype=torch.float32, device=device)  # some HF models read its dtype and device
 
 
 class Activation(_Layer):
@@ -82,7 +82,7 @@ class Linear(_Layer):
 
     @classmethod
     def joined(cls, layers: Sequence["Linear"]) -> "Linear":
-        """Layers with one input as one product. They then share its weights, so that none is held twice."""
+        """Layers with one input as one matmul. They then share its weights, so that none is held twice."""
         if len(layers) == 1:
             return layers[0]
         matrix = torch.cat([layer.matrix for layer in layers])
@@ -96,7 +96,7 @@ class Linear(_Layer):
 
     def parts(self, x: Tensor) -> Tensor:
         """Float32 [rows, parts, outputs], whose sum over the parts is the result."""
-        return matmul.multiply(as_rows(x, self.input_dtype), self.matrix, self.scales, self.shift)
+        return matmul.matmul(as_rows(x, self.input_dtype), self.matrix, self.scales, self.shift)
 
     def forward(self, x: Tensor) -> Tensor:
         return rowwise.add_up(self.parts(x)).view(*x.shape[:-1], self.out_features)

@@ -1,4 +1,4 @@
-"""Logits that stay on the card. Questions go up in one table, and their answers come down in one copy."""
+"""Logits that stay on the card. The sampling metadata goes up in one table, and the outputs come down in one copy."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from outrider.devices.cuda.kernels import picks, scores
+from outrider.devices.cuda.kernels import scores, top_tokens
 from outrider.devices.cuda.kernels.common import launch
 from outrider.devices.cuda.tables import upload
 from outrider.protocol.messages import SamplingSpec, TokenLogprob
@@ -39,28 +39,24 @@ class CudaLogits(DeviceLogits):
         sizes = (logits.shape[1], vocab := vocab_size or logits.shape[1])
         block, chunk = (min(most, triton.next_power_of_2(vocab)) for most in (_MAX_BLOCK, _MAX_CHUNK))
         num_chunks, num_warps = triton.cdiv(vocab, chunk), max(1, block // 512)
-        length = max(
-            [
-                2,
-                *(
-                    max(each.num_top_tokens, each.num_top_logprobs or 0, 1 + len(each.scored_tokens))
-                    for each in metadata
-                ),
-            ]
-        )
+        length = max([2, *map(_list_length, metadata)])
 
         table = upload(_tabulate(metadata, vocab), logits.device)
         rows, bests = logits.new_empty((count, vocab)), logits.new_empty(count)
-        gumbel_top_k = logits.new_empty((count, num_chunks, 4, length), dtype=torch.float64)
-        results = gumbel_top_k.new_empty((count, picks.NUM_LISTS.value, length))
+        chunk_tops = logits.new_empty((count, num_chunks, 4, length), dtype=torch.float64)
+        results = chunk_tops.new_empty((count, top_tokens.NUM_LISTS.value, length))
         launch(scores.process, (count,), logits, table, rows, bests, *sizes, block, num_warps=num_warps)
-        launch(picks.lead, (count, num_chunks), logits, table, rows, gumbel_top_k, length, *sizes, chunk)
-        arguments = (logits, table, rows, bests, gumbel_top_k, results, length, *sizes)
+        launch(top_tokens.top_of_chunks, (count, num_chunks), logits, table, rows, chunk_tops, length, *sizes, chunk)
+        arguments = (logits, table, rows, bests, chunk_tops, results, length, *sizes)
         merging = (num_chunks, triton.next_power_of_2(num_chunks), block)
-        launch(picks.conclude, (count,), *arguments, *merging, num_warps=num_warps)
+        launch(top_tokens.merge_chunks, (count,), *arguments, *merging, num_warps=num_warps)
         if not metadata:  # nothing to copy, but a pass is timed up to here
             self.wait()
         return functools.partial(_read, metadata, results.cpu().numpy())
+
+
+def _list_length(meta: SamplingMetadata) -> int:
+    return max(meta.num_top_tokens, meta.num_top_logprobs or 0, 1 + len(meta.scored_tokens))
 
 
 def _tabulate(metadata: Sequence[SamplingMetadata], vocab_size: int) -> np.ndarray:
@@ -73,61 +69,58 @@ def _tabulate(metadata: Sequence[SamplingMetadata], vocab_size: int) -> np.ndarr
         return start
 
     for meta in metadata:
-        row, named = meta.context, meta.scored_tokens
-        sampling = row.request.sampling if row else _NO_SAMPLING
-        mask, edits, held = 0, (0, 0), (0, 0)
-        if row and row.mask is not None:
-            mask = add(row.mask, np.zeros(max(0, triton.cdiv(vocab_size, 32) - len(row.mask)), np.int32))
-        if row and (sampling.logit_bias or row.is_penalized):
-            tokens, changes = _edits(row)
+        context, scored = meta.context, meta.scored_tokens
+        sampling = context.request.sampling if context else _NO_SAMPLING
+        mask, edits, banned = 0, (0, 0), (0, 0)
+        if context and context.mask is not None:
+            mask = add(context.mask, np.zeros(max(0, triton.cdiv(vocab_size, 32) - len(context.mask)), np.int32))
+        if context and (sampling.logit_bias or context.is_penalized):
+            tokens, changes = _edits(context)
             edits = add(tokens, changes), len(tokens)
-        if row and (banned_tokens := [token for token in row.banned_tokens if token < vocab_size]):
-            held = (
-                add(np.array(banned_tokens, np.int32), np.full(len(banned_tokens), -np.inf, np.float32)),
-                len(banned_tokens),
-            )
+        if context and (ids := [token for token in context.banned_tokens if token < vocab_size]):
+            banned = add(np.array(ids, np.int32), np.full(len(ids), -np.inf, np.float32)), len(ids)
         key_high, key_low = divmod(sampling.noise_key, 1 << 32)
         records += _RECORD.pack(
-            *(meta.row_index, mask, *edits, *held, sampling.top_k if 0 < sampling.top_k < vocab_size else 0),
+            *(meta.row_index, mask, *edits, *banned, sampling.top_k if 0 < sampling.top_k < vocab_size else 0),
             *(sampling.temperature, math.log(sampling.min_p) if sampling.min_p else -math.inf, sampling.top_p),
-            *(add(np.array(named, np.int32)) if named else 0, len(named), meta.num_top_tokens),
-            *(meta.noisy and sampling.temperature > 0, key_low, key_high, row.output_position if row else 0),
+            *(add(np.array(scored, np.int32)) if scored else 0, len(scored), meta.num_top_tokens),
+            *(meta.noisy and sampling.temperature > 0, key_low, key_high, context.output_position if context else 0),
             -1 if meta.num_top_logprobs is None else meta.num_top_logprobs,
-            row is not None and meta.mode.startswith("processed"),
+            context is not None and meta.mode.startswith("processed"),
         )
     return np.frombuffer(records + lists, np.int32) if metadata else np.zeros(1, np.int32)
 
 
-def _edits(row: SamplingContext) -> tuple[np.ndarray, np.ndarray]:
+def _edits(context: SamplingContext) -> tuple[np.ndarray, np.ndarray]:
     """Distinct tokens, and for each its bias, its repetition penalty and what it then loses."""
-    request, sampling = row.request, row.request.sampling
+    request, sampling = context.request, context.request.sampling
     biased = np.fromiter(sampling.logit_bias, np.int64)
-    said, counts = request.output_counts(row.path)
-    seen = np.concatenate([request.prompt_ids(), said]) if sampling.repetition_penalty != 1 else said
+    generated, counts = request.output_counts(context.path)
+    seen = np.concatenate([request.prompt_ids(), generated]) if sampling.repetition_penalty != 1 else generated
     tokens, places = np.unique(np.concatenate([biased, seen]), return_inverse=True)
     changes = np.zeros((3, len(tokens)), np.float32)
     changes[0, places[: len(biased)]] = list(sampling.logit_bias.values())
     changes[1] = 1
     changes[1, places[len(biased) :]] = sampling.repetition_penalty
     losses = np.float32(sampling.frequency_penalty) * counts + np.float32(sampling.presence_penalty)
-    changes[2, places[len(places) - len(said) :]] = losses
+    changes[2, places[len(places) - len(generated) :]] = losses
     return tokens.astype(np.int32), changes
 
 
 def _read(metadata: Sequence[SamplingMetadata], results: np.ndarray, number: int) -> SamplerOutput:
-    meta, row = metadata[number], metadata[number].context
-    tokens, top_scores, top_logprobs, likeliest_values, probs, values, ranks, totals = results[number].tolist()
-    if row and not math.isfinite(totals[0]):
-        raise row.not_finite()
+    meta, context = metadata[number], metadata[number].context
+    tokens, top_scores, top_logprobs, top_values, probs, values, ranks, totals = results[number].tolist()
+    if context and not math.isfinite(totals[0]):
+        raise context.not_finite()
     top_scores = [score for score in top_scores[: meta.num_top_tokens] if score > -math.inf]
     chosen = list(map(int, tokens[: len(top_scores)]))
-    probs = probs[1 : 1 + len(meta.scored_tokens)] if row else []
+    probs = probs[1 : 1 + len(meta.scored_tokens)] if context else []
     if meta.num_top_logprobs is None:
         return SamplerOutput(chosen, top_scores, probs, [], [])
     offset = totals[1] if meta.mode.endswith("logprobs") else 0.0
-    weighed = [(0, token) for token in chosen[:1]]
-    weighed += [(at, token) for at, token in enumerate(meta.scored_tokens, 1) if not row or probs[at - 1] > 0]
-    candidates = [TokenLogprob(token, values[at] - offset, int(ranks[at])) for at, token in weighed]
-    best = enumerate(zip(top_logprobs, likeliest_values[: meta.num_top_logprobs], strict=False), 1)
+    ranked_tokens = [(0, token) for token in chosen[:1]]
+    ranked_tokens += [(at, token) for at, token in enumerate(meta.scored_tokens, 1) if not context or probs[at - 1] > 0]
+    candidates = [TokenLogprob(token, values[at] - offset, int(ranks[at])) for at, token in ranked_tokens]
+    best = enumerate(zip(top_logprobs, top_values[: meta.num_top_logprobs], strict=False), 1)
     ranked = [TokenLogprob(int(token), value - offset, rank) for rank, (token, value) in best if value > -math.inf]
     return SamplerOutput(chosen, top_scores, probs, candidates, ranked)

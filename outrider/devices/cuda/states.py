@@ -14,7 +14,7 @@ from outrider.models.batch import FlatBatch
 from outrider.models.recurrence import Recurrence
 from outrider.protocol.messages import MAX_UNVERIFIED
 
-_MAX_SIDE_BY_SIDE = 32  # requests
+_MAX_PARALLEL = 32  # requests
 _CELLS_PER_PROGRAM, _MAX_CHANNELS, _LOG_BLOCK = 2048, 256, 1024
 
 
@@ -37,13 +37,13 @@ class CudaStates:
         read: set[int | None] = set()
         written: set[int | None] = set()
         saves_start = scan.HEADER.value + scan.REQUEST_FIELDS.value * len(batch.seqs)
-        first_row, side_by_side = 0, _MAX_SIDE_BY_SIDE
+        first_row, num_parallel = 0, _MAX_PARALLEL
         for seq in batch.seqs:
             use, first, end = seq.checked_state(), seq.first_slot, seq.num_slots
             own = [*use.saves, (use.verified, use.slot)]
             targets = {slot for _, slot in own}
             if use.source in written or targets & read or targets & written:
-                side_by_side = 1  # a slot changes hands within this pass, so the order of its requests matters
+                num_parallel = 1  # a slot changes hands within this pass, so the order of its requests matters
             read.add(use.source)
             written |= targets
             source = -1 if use.source is None else use.source
@@ -51,7 +51,7 @@ class CudaStates:
             requests += (saves_start + len(saves), len(own))
             saves += (number for save in own for number in save)
             first_row += len(seq.tokens)
-        self.table.write([len(batch.seqs), side_by_side, *requests, *saves])
+        self.table.write([len(batch.seqs), num_parallel, *requests, *saves])
 
     def scan(self, index: int, inputs: Tensor) -> Tensor:
         recurrence, rows, logs, table = self.recurrences[index], as_rows(inputs), self._logs[index], self.table.words
@@ -59,10 +59,10 @@ class CudaStates:
         assert rows.shape[1] == width
         size, depth = recurrence.num_channels // num_heads, triton.next_power_of_2(recurrence.depth)
         channels = max(1, min(_MAX_CHANNELS, _CELLS_PER_PROGRAM // depth, triton.next_power_of_2(size)))
-        out, side_by_side = rows.new_empty((len(rows), recurrence.num_channels)), min(len(rows), _MAX_SIDE_BY_SIDE)
+        out, num_parallel = rows.new_empty((len(rows), recurrence.num_channels)), min(len(rows), _MAX_PARALLEL)
         tensors = (rows, self._parameters[index], self._states[index], logs, table, out)
         shape = (recurrence.kind, num_heads, recurrence.num_groups, size, recurrence.depth, width, channels, depth)
-        grid = (side_by_side, num_heads, triton.cdiv(size, channels))
+        grid = (num_parallel, num_heads, triton.cdiv(size, channels))
         launch(scan.walk, grid, *tensors, *map(float, recurrence.step_limits), *shape)
-        launch(scan.log, (side_by_side, triton.cdiv(width, _LOG_BLOCK)), rows, logs, table, width, _LOG_BLOCK)
+        launch(scan.log, (num_parallel, triton.cdiv(width, _LOG_BLOCK)), rows, logs, table, width, _LOG_BLOCK)
         return out

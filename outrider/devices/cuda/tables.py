@@ -18,7 +18,7 @@ def upload(values: np.ndarray, device: torch.device) -> Tensor:
 
 
 class Table:
-    """Words at an address that a graph can record. The address changes only when they outgrow their room."""
+    """Words at an address that a CUDA graph can capture. The address changes only when they outgrow their room."""
 
     def __init__(self, device: torch.device) -> None:
         self.words = torch.zeros(_FIRST_LENGTH, dtype=torch.int32, device=device)

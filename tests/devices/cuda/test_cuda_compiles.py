@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-KERNELS = {"_multiply", "_normalize", "_activate", "remember", "attend", "merge", "walk", "log"}
-KERNELS |= {"process", "lead", "conclude"}
+KERNELS = {"_matmul", "_normalize", "_activate", "store_kv", "attend", "merge", "walk", "log"}
+KERNELS |= {"process", "top_of_chunks", "merge_chunks"}
 # Shared memory for one program. sm_80's code also has to fit the 99 KB of sm_86 and sm_89.
 SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 
@@ -29,8 +29,8 @@ def test_every_kernel_compiles_once_and_fits(report, card):
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_BYTES[card]
     assert {kernel["name"] for kernel in kernels} == KERNELS
     for kernel in kernels:
-        if kernel["name"] in ("_multiply", "attend"):
-            # Hopper's instruction names its tile's width, which differs between attention's two products.
+        if kernel["name"] in ("_matmul", "attend"):
+            # Hopper's instruction names its tile's width, which differs between attention's two matmuls.
             num_kinds = 2 if (card, kernel["name"]) == ("sm_90", "attend") else 1
             assert len(kernel["matrix_instructions"]) == num_kinds, kernel
             assert kernel["copies_ahead"] or card == "gfx942", kernel

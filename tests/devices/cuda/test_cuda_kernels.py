@@ -59,7 +59,7 @@ def test_a_long_batch_adds_its_parts_itself_with_the_same_bits(dtype, int8, monk
 def test_a_card_whose_tiles_sum_differently_gets_only_the_small_one():
     linear, x, grids = CUDA.linear(torch.randn(8, 8), None), torch.randn(64, 8, device=DEVICE), []
     matmul._sums_alike.cache_clear()
-    with mock.patch.object(matmul, "_multiply_in_tiles", lambda *arguments: torch.tensor([[arguments[-1].rows]])):
+    with mock.patch.object(matmul, "_matmul_in_tiles", lambda *arguments: torch.tensor([[arguments[-1].rows]])):
         assert not matmul._sums_alike(matmul._MEDIUM, x.device, x.dtype, x.dtype)
     with launches_go_to(lambda _, grid, *__: grids.append(grid)):
         linear(x)

@@ -52,7 +52,7 @@ def test_graphs_replay_any_batch_of_their_size(tiny_model, monkeypatch):
     folder = tiny_model("bamba")
     monkeypatch.setattr(graphs, "_SIZES", [2])
     monkeypatch.setattr(tables, "_FIRST_LENGTH", 40)
-    monkeypatch.setattr(cuda, "FusedPass", lambda *arguments, records: fused.FusedPass(*arguments, records=True))
+    monkeypatch.setattr(cuda, "FusedPass", lambda *arguments, use_graphs: fused.FusedPass(*arguments, use_graphs=True))
     if DEVICE.type == "cpu":
         for name, stand_in in {"CUDAGraph": RecordedGraph, "graph": recording, "graph_pool_handle": object}.items():
             monkeypatch.setattr(torch.cuda, name, stand_in)

@@ -5,10 +5,11 @@ Tile t goes to split t mod NUM_SPLITS, which spreads even one row over the card 
 decides. A tile that a row cannot see leaves the row's sums exactly as they were. The splits are then folded together in
 order: by `merge`, or in a long batch, which fills the card anyway, by the one program that computes them all.
 
-The table of a pass is int32: the numbers of rows and of bundles, where the bundles start, and then ROW_FIELDS for each
-row: its position, its cache address, and where its path starts. A path gives a slot for each position from the
-trunk's end on. A bundle is a few rows of one request that read the trunk together. It has BUNDLE_FIELDS: its first
-row, its number of rows, its lowest and highest position, the trunk's length, and where the request's blocks start.
+The table of a pass is int32: the numbers of rows and of Q blocks, where the Q blocks start, and then ROW_FIELDS for
+each row: its position, its cache address, and where its path starts. The trunk is a request's slots before its draft
+branches, and a path gives a slot for each position from there on. A Q block is a few rows of one request that read the
+trunk together. It has Q_BLOCK_FIELDS: its first row, its number of rows, its lowest and highest position, the trunk's
+length, and where the request's block table starts.
 """
 
 import triton
@@ -18,12 +19,12 @@ from outrider.devices.cuda.kernels.common import INFINITY, await_inputs, dot, lo
 
 BLOCK_SIZE = tl.constexpr(32)
 NUM_SPLITS = tl.constexpr(16)
-HEADER, ROW_FIELDS, BUNDLE_FIELDS = tl.constexpr(3), tl.constexpr(3), tl.constexpr(6)
+HEADER, ROW_FIELDS, Q_BLOCK_FIELDS = tl.constexpr(3), tl.constexpr(3), tl.constexpr(6)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them differ by zero
 
 
 @triton.jit(do_not_specialize=["num_slots"])
-def remember(
+def store_kv(
     parts: tl.tensor,
     query_gain: tl.tensor,
     key_gain: tl.tensor,
@@ -67,7 +68,7 @@ def remember(
             angles = tl.load(record).to(tl.int64) * NUM_ROTATED + columns
             cosine, sine = tl.load(cosines + angles, is_rotated, 1.0), tl.load(sines + angles, is_rotated, 0.0)
             turned = turned * cosine + tl.where(is_low, -partner, partner) * sine
-        # Rows of a bundle weigh each other's values by zero, which would not cancel an infinity.
+        # Rows of a Q block weigh each other's values by zero, which would not cancel an infinity.
         LARGEST: tl.constexpr = 65504.0 if pages.dtype.element_ty == tl.float16 else 1e38
         x = narrow(tl.where(is_value, tl.clamp(x, -LARGEST, LARGEST), turned), pages.dtype.element_ty)
         tl.store(queries + (row * NUM_HEADS + heads) * SIZE + columns, x, inside & is_query)
@@ -113,19 +114,19 @@ def attend(
     lanes, columns = tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
     members = lanes // GROUP
     keys, values = pages + kv_head * num_slots * PAGE_WIDTH, pages + (NUM_KV_HEADS + kv_head) * num_slots * PAGE_WIDTH
-    num_bundles = tl.load(table + 1)
-    for index in range(tl.program_id(0), num_bundles, tl.num_programs(0)):
-        bundle = table + tl.load(table + 2) + BUNDLE_FIELDS * (num_bundles - 1 - index)  # a prompt's longest first
-        highest = tl.load(bundle + 3)
+    num_q_blocks = tl.load(table + 1)
+    for index in range(tl.program_id(0), num_q_blocks, tl.num_programs(0)):
+        q_block = table + tl.load(table + 2) + Q_BLOCK_FIELDS * (num_q_blocks - 1 - index)  # a prompt's longest first
+        highest = tl.load(q_block + 3)
         if own_split * KEYS <= highest:
-            first_row, count, trunk = tl.load(bundle), tl.load(bundle + 1), tl.load(bundle + 4)
-            blocks, records = table + tl.load(bundle + 5), table + HEADER + ROW_FIELDS * first_row
+            first_row, count, trunk = tl.load(q_block), tl.load(q_block + 1), tl.load(q_block + 4)
+            blocks, records = table + tl.load(q_block + 5), table + HEADER + ROW_FIELDS * first_row
             is_used = members < count
             positions = tl.load(records + ROW_FIELDS * members, is_used, -1)[:, None]
             heads = (first_row + members).to(tl.int64) * NUM_HEADS + kv_head * GROUP + lanes % GROUP
             is_query = is_used[:, None] & (columns < SIZE)
             q = tl.load(queries + heads[:, None] * SIZE + columns, is_query, 0.0)
-            oldest = tl.maximum(tl.load(bundle + 2) + 1 - WINDOW, 0) if WINDOW else 0
+            oldest = tl.maximum(tl.load(q_block + 2) + 1 - WINDOW, 0) if WINDOW else 0
             all_best, all_weight, all_total = _nothing(LANES, PADDED)
             num_splits = 1 if out is None else tl.minimum(highest // KEYS + 1, NUM_SPLITS)
             for offset in range(num_splits):

@@ -1,4 +1,4 @@
-"""Products with a weight matrix.
+"""Matmuls with a weight matrix.
 
 A few rows must keep every multiprocessor reading, so the inputs are split into parts by the weight's shape alone.
 The kernel that reads the result adds the parts in order, which needs neither atomics nor a launch of its own.
@@ -42,7 +42,7 @@ def inputs_per_step(dtype: torch.dtype) -> int:
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _multiply(
+def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
@@ -91,7 +91,7 @@ def _multiply(
     tl.store(out + places, result, has_output[:, None] & has_row[None, :])
 
 
-def multiply(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
     """Contiguous [rows, inputs] and [outputs, inputs] -> float32 [rows, parts, outputs]. Scales: [steps, outputs]."""
     tile = _SMALL if len(x) <= _SMALL.rows else _MEDIUM
     if len(x) >= _MIN_LARGE_ROWS:
@@ -99,17 +99,17 @@ def multiply(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | No
         tile = _LARGE if is_16_bit else _MEDIUM._replace(adds_parts=True)
     if tile is not _SMALL and not _sums_alike(tile, x.device, x.dtype, weight.dtype):
         tile = _SMALL
-    return _multiply_in_tiles(x, weight, scales, bias, tile)
+    return _matmul_in_tiles(x, weight, scales, bias, tile)
 
 
-def _multiply_in_tiles(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, tile: Tile) -> Tensor:
+def _matmul_in_tiles(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, tile: Tile) -> Tensor:
     (width, depth), step = weight.shape, inputs_per_step(x.dtype)
     num_steps = triton.cdiv(depth, step)
     num_parts = _count_parts(width, num_steps)
     own_parts = num_parts if tile.adds_parts else 1
     out = x.new_empty((len(x), num_parts // own_parts, width), dtype=torch.float32)
     launch_early(
-        _multiply,
+        _matmul,
         (triton.cdiv(len(x), tile.rows), triton.cdiv(width, tile.outputs), out.shape[1]),
         *(x, weight, scales, bias, out, len(x)),
         WIDTH=width,
@@ -141,5 +141,5 @@ def _sums_alike(tile: Tile, device: torch.device, dtype: torch.dtype, weight_dty
     x = torch.randn(_SMALL.rows, depth, generator=generator).to(device, dtype)
     weight = (20 * torch.randn(width, depth, generator=generator)).to(weight_dtype).to(device)
     scales = None if weight_dtype.is_floating_point else torch.rand(num_steps, width, generator=generator).to(device)
-    small, other = (_multiply_in_tiles(x, weight, scales, None, each).cpu().sum(1) for each in (_SMALL, tile))
+    small, other = (_matmul_in_tiles(x, weight, scales, None, each).cpu().sum(1) for each in (_SMALL, tile))
     return torch.equal(small, other)

@@ -34,7 +34,7 @@ def walk(
     CHANNELS: tl.constexpr,
     PADDED_DEPTH: tl.constexpr,
 ) -> None:
-    """Replays the logged rows that were accepted, then reads the new ones. Unsettled rows change no stored state."""
+    """Replays the logged rows that were accepted, then reads the new ones. Unverified rows change no stored state."""
     WIDTH: tl.constexpr = NUM_HEADS * SIZE
     head, in_head = tl.program_id(1), tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
     channels, has_channel = head * SIZE + in_head, in_head < SIZE

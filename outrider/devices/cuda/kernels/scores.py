@@ -1,7 +1,7 @@
-"""Turns rows of logits into scores, as `models.logits.Row.scores` does on the host.
+"""Turns rows of logits into scores, as `SamplingContext.scores` does on the host.
 
-The table is int32 words, some of which hold floats. It starts with a record for each question, and the records say
-where the lists after them start.
+The table is int32 words, some of which hold floats. It starts with a record for each row of logits, and the
+records say where the lists after them start.
 """
 
 import triton
@@ -12,10 +12,12 @@ from outrider.sampling.processors import NEGLIGIBLE
 from outrider.sampling.sample import MISSING_LOGIT
 
 # Each list is a start and a length. An edit is a token, its bias, its repetition penalty and what it then loses.
-# The held-back tokens are followed by as many spare words.
-PLACE, MASK, EDITS, NUM_EDITS, HELD, NUM_HELD, TOP_K, TEMPERATURE, LOG_MIN_P, TOP_P = map(tl.constexpr, range(10))
-NAMED, NUM_NAMED, NUM_PICKS, NOISY, KEY_LOW, KEY_HIGH, POSITION = map(tl.constexpr, range(10, 17))
-NUM_LIKELIEST, RANKS_SCORES, NUM_FIELDS = map(tl.constexpr, range(17, 20))
+# The banned tokens are followed by as many spare words.
+ROW_INDEX, MASK, EDITS, NUM_EDITS, BANNED, NUM_BANNED, TOP_K, TEMPERATURE, LOG_MIN_P, TOP_P = map(
+    tl.constexpr, range(10)
+)
+SCORED, NUM_SCORED, NUM_TOP_TOKENS, NOISY, KEY_LOW, KEY_HIGH, POSITION = map(tl.constexpr, range(10, 17))
+NUM_TOP_LOGPROBS, RANKS_SCORES, NUM_FIELDS = map(tl.constexpr, range(17, 20))
 _NEGLIGIBLE, _MISSING_LOGIT = tl.constexpr(NEGLIGIBLE), tl.constexpr(MISSING_LOGIT)
 
 
@@ -37,7 +39,7 @@ def process(
     """A barrier stands between two stages wherever one thread may read what another wrote."""
     number, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     record, scores = table + NUM_FIELDS * number, all_scores + number * VOCAB
-    source, mask = logits + tl.load(record + PLACE).to(tl.int64) * NUM_LOGITS, tl.load(record + MASK)
+    source, mask = logits + tl.load(record + ROW_INDEX).to(tl.int64) * NUM_LOGITS, tl.load(record + MASK)
     for start in range(0, VOCAB, BLOCK):
         tokens = start + lanes
         x = tl.load(source + tokens, tokens < NUM_LOGITS, _MISSING_LOGIT)
@@ -48,11 +50,11 @@ def process(
     tl.debug_barrier()
     _edit(scores, table + tl.load(record + EDITS), tl.load(record + NUM_EDITS))
 
-    held, num_held = table + tl.load(record + HELD), tl.load(record + NUM_HELD)
-    _exchange(scores, held, num_held)
+    banned, num_banned = table + tl.load(record + BANNED), tl.load(record + NUM_BANNED)
+    _exchange(scores, banned, num_banned)
     best = largest(scores, VOCAB, BLOCK)
     if best == -INFINITY:  # a grammar leaves nothing else
-        _exchange(scores, held, num_held)
+        _exchange(scores, banned, num_banned)
         best = largest(scores, VOCAB, BLOCK)
 
     temperature = _float(tl.load(record + TEMPERATURE))

@@ -1,7 +1,7 @@
-"""Picks and ranks tokens from rows of scores, with the noise of `models.noise`. The table is that of `scores`.
+"""Samples and ranks tokens from rows of scores, with the noise of `sampling.noise`. The table is that of `scores`.
 
-Each chunk of the vocabulary finds its own leaders, so that the noise is spread over the card, and one program then
-merges them. Results are float64, which holds tokens and ranks exactly, in NUM_LISTS lists of one length.
+Each chunk of the vocabulary finds its own top tokens, so that the noise is spread over the card, and one program
+then merges them. Results are float64, which holds tokens and ranks exactly, in NUM_LISTS lists of one length.
 """
 
 import triton
@@ -11,20 +11,20 @@ from outrider.devices.cuda.kernels.common import INFINITY, either
 from outrider.devices.cuda.kernels.scores import (
     KEY_HIGH,
     KEY_LOW,
-    NAMED,
     NOISY,
     NUM_FIELDS,
-    NUM_LIKELIEST,
-    NUM_NAMED,
-    NUM_PICKS,
-    PLACE,
+    NUM_SCORED,
+    NUM_TOP_LOGPROBS,
+    NUM_TOP_TOKENS,
     POSITION,
     RANKS_SCORES,
+    ROW_INDEX,
+    SCORED,
     largest,
 )
 
-# The weighed tokens are the first pick and then the named ones. TOTALS has the best score and the log-normaliser.
-PICKS, PICK_SCORES, LIKELIEST, LIKELIEST_VALUES, PROBS, VALUES, RANKS, TOTALS, NUM_LISTS = map(tl.constexpr, range(9))
+# The ranked tokens are the sample and then the scored ones. TOTALS has the best score and the log-normaliser.
+TOP_TOKENS, TOP_SCORES, TOP_LOGPROBS, TOP_VALUES, PROBS, VALUES, RANKS, TOTALS, NUM_LISTS = map(tl.constexpr, range(9))
 _ROTATIONS = tl.constexpr(sum(bits << 5 * index for index, bits in enumerate((13, 15, 26, 6, 17, 29, 16, 24))))
 
 
@@ -45,39 +45,39 @@ def _random_words(key_low: tl.tensor, key_high: tl.tensor, tokens: tl.tensor, po
 
 @triton.jit
 def _ranked_row(logits: tl.tensor, scores: tl.tensor, record: tl.tensor, NUM_LOGITS: tl.constexpr) -> tl.tensor:
-    raw = logits + tl.load(record + PLACE).to(tl.int64) * NUM_LOGITS
+    raw = logits + tl.load(record + ROW_INDEX).to(tl.int64) * NUM_LOGITS
     return either(tl.load(record + RANKS_SCORES) == 0, raw, scores)
 
 
 @triton.jit(do_not_specialize=["length"])
-def lead(
+def top_of_chunks(
     logits: tl.tensor,
     table: tl.tensor,
     all_scores: tl.tensor,
-    leaders: tl.tensor,
+    chunk_tops: tl.tensor,
     length: tl.tensor,
     NUM_LOGITS: tl.constexpr,
     VOCAB: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """`leaders` is [questions, chunks, the first four lists, length]."""
+    """`chunk_tops` is [rows, chunks, the first four lists, length]."""
     number, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     record, scores = table + NUM_FIELDS * number, all_scores + number * VOCAB
-    out = leaders + (number * tl.num_programs(1) + chunk) * 4 * length
+    out = chunk_tops + (number * tl.num_programs(1) + chunk) * 4 * length
     tokens = chunk * CHUNK + tl.arange(0, CHUNK)
     x = tl.load(scores + tokens, tokens < VOCAB, -INFINITY).to(tl.float64)
-    named = table + tl.load(record + NAMED)
-    for index in range(tl.load(record + NUM_NAMED)):
-        x = tl.where(tokens == tl.load(named + index), -INFINITY, x)
+    scored = table + tl.load(record + SCORED)
+    for index in range(tl.load(record + NUM_SCORED)):
+        x = tl.where(tokens == tl.load(scored + index), -INFINITY, x)
     if tl.load(record + NOISY) != 0:
         key_low, key_high = tl.load(record + KEY_LOW), tl.load(record + KEY_HIGH)
         words = _random_words(key_low, key_high, tokens, tl.load(record + POSITION))
         x -= tl.log(-tl.log((words.to(tl.float64) + 0.5) * 2.0**-32))
-    _list_best(x, tokens, tl.load(record + NUM_PICKS), out, length, VOCAB)
-    num_top_logprobs = tl.load(record + NUM_LIKELIEST)
+    _list_best(x, tokens, tl.load(record + NUM_TOP_TOKENS), out, length, VOCAB)
+    num_top_logprobs = tl.load(record + NUM_TOP_LOGPROBS)
     if num_top_logprobs > 0:
         values = tl.load(_ranked_row(logits, scores, record, NUM_LOGITS) + tokens, tokens < VOCAB, -INFINITY)
-        _list_best(values, tokens, num_top_logprobs, out + LIKELIEST * length, length, VOCAB)
+        _list_best(values, tokens, num_top_logprobs, out + TOP_LOGPROBS * length, length, VOCAB)
 
 
 @triton.jit
@@ -94,12 +94,12 @@ def _list_best(
 
 
 @triton.jit(do_not_specialize=["length"])
-def conclude(
+def merge_chunks(
     logits: tl.tensor,
     table: tl.tensor,
     all_scores: tl.tensor,
     bests: tl.tensor,
-    leaders: tl.tensor,
+    chunk_tops: tl.tensor,
     results: tl.tensor,
     length: tl.tensor,
     NUM_LOGITS: tl.constexpr,
@@ -110,24 +110,29 @@ def conclude(
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
     record, scores = table + NUM_FIELDS * number, all_scores + number * VOCAB
-    out, lists = results + number * NUM_LISTS * length, leaders + number * NUM_CHUNKS * 4 * length
-    best, num_top_logprobs = tl.load(bests + number), tl.load(record + NUM_LIKELIEST)
-    named, num_named = table + tl.load(record + NAMED), tl.load(record + NUM_NAMED)
+    out, lists = results + number * NUM_LISTS * length, chunk_tops + number * NUM_CHUNKS * 4 * length
+    best, num_top_logprobs = tl.load(bests + number), tl.load(record + NUM_TOP_LOGPROBS)
+    scored, num_scored = table + tl.load(record + SCORED), tl.load(record + NUM_SCORED)
     tl.store(out + TOTALS * length, best.to(tl.float64))
-    pick = _merge(lists, tl.load(record + NUM_PICKS), out, length, NUM_CHUNKS, PADDED_CHUNKS)
-    if num_named > 0:
+    pick = _merge(lists, tl.load(record + NUM_TOP_TOKENS), out, length, NUM_CHUNKS, PADDED_CHUNKS)
+    if num_scored > 0:
         normalizer = _log_normalizer(scores, VOCAB, BLOCK)
-        for index in range(num_named):
-            score = tl.load(scores + tl.load(named + index)).to(tl.float64)
+        for index in range(num_scored):
+            score = tl.load(scores + tl.load(scored + index)).to(tl.float64)
             tl.store(out + PROBS * length + 1 + index, tl.exp(score - normalizer))
     if num_top_logprobs >= 0:
         values = _ranked_row(logits, scores, record, NUM_LOGITS)
         _merge(
-            lists + LIKELIEST * length, num_top_logprobs, out + LIKELIEST * length, length, NUM_CHUNKS, PADDED_CHUNKS
+            lists + TOP_LOGPROBS * length,
+            num_top_logprobs,
+            out + TOP_LOGPROBS * length,
+            length,
+            NUM_CHUNKS,
+            PADDED_CHUNKS,
         )
         tl.store(out + TOTALS * length + 1, _log_normalizer(values, VOCAB, BLOCK))
-        for index in range(1 + num_named):
-            token = tl.where(index == 0, pick, tl.load(named + index - 1, index > 0, 0))
+        for index in range(1 + num_scored):
+            token = tl.where(index == 0, pick, tl.load(scored + index - 1, index > 0, 0))
             value, ahead = tl.load(values + token), tl.full((BLOCK,), 0, tl.int32)
             for start in range(0, VOCAB, BLOCK):
                 tokens = start + tl.arange(0, BLOCK)

@@ -22,12 +22,13 @@ parser.add_argument("--max-tokens", type=int, default=64)
 parser.add_argument("--context", type=int, help="put summary requests end to end, to about this many tokens")
 args = parser.parse_args()
 
-rows = [json.loads(line) for line in filter(str.strip, args.requests.read_text(encoding="utf-8-sig").split("\n"))]
+requests = [json.loads(line) for line in filter(str.strip, args.requests.read_text(encoding="utf-8-sig").split("\n"))]
 tasks = [
-    [row["messages"][-1]["content"] for row in rows if row["task"] == task] for task in ("chat", "math", "code", "edit")
+    [request["messages"][-1]["content"] for request in requests if request["task"] == task]
+    for task in ("chat", "math", "code", "edit")
 ]
 texts = [text for turn in zip(*tasks, strict=False) for text in turn]
-articles = "\n\n".join(row["messages"][-1]["content"] for row in rows if row["task"] == "summary")
+articles = "\n\n".join(request["messages"][-1]["content"] for request in requests if request["task"] == "summary")
 params = SamplingParams(temperature=0, max_tokens=args.max_tokens, ignore_eos=True)
 
 
@@ -40,7 +41,7 @@ def randomized(name, folder):
 
 
 def ask(llm, batch):
-    """Tokens a second, and the replies. One stream is timed from its first token, and several end to end."""
+    """Tokens a second, and the replies. One request is timed from its first token, and several end to end."""
     salts = (uuid.uuid4().hex for _ in batch)
     prompts = [
         Chat(messages=[{"role": "user", "content": text}], cache_salt=salt)
@@ -64,10 +65,10 @@ with contextlib.ExitStack() as stack:
     }
     for llm in services.values():
         ask(llm, ["Count to ten."])
-    for streams in args.streams:
+    for concurrency in args.streams:
         speeds = {name: [] for name in services}
         for turn in range(args.rounds):
-            batch = texts[turn * streams :][:streams]
+            batch = texts[turn * concurrency :][:concurrency]
             if args.context:
                 tokenizer = services["plain"].get_tokenizer()
                 long = tokenizer.decode(tokenizer.encode(articles).ids[turn * args.context :][: args.context])
@@ -78,6 +79,6 @@ with contextlib.ExitStack() as stack:
                 speeds[name].append(speed)
         means = {name: statistics.geometric_mean(values) for name, values in speeds.items()}
         print(
-            f"{streams} streams:",
+            f"{concurrency} at once:",
             ", ".join(f"{name} {x:.1f} tokens/s ({x / means['plain']:.2f}x)" for name, x in means.items()),
         )

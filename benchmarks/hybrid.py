@@ -1,4 +1,4 @@
-"""A random Mamba2 hybrid: plain decoding against stock transformers, and a verify pass against a one-row pass."""
+"""A random Mamba2 hybrid: plain decoding against transformers, and a verify pass against a one-token pass."""
 
 import argparse
 import statistics
@@ -56,7 +56,7 @@ def tokens_per_second(generate: Callable[[int], object], count: int) -> float:
     return statistics.median(count / (timed(generate, count + 1) - timed(generate, 1)) for _ in range(3))
 
 
-def stock_speed(folder: str, dtype: torch.dtype, count: int) -> float:
+def hf_speed(folder: str, dtype: torch.dtype, count: int) -> float:
     model, prompt = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), torch.tensor([PROMPT])
     return tokens_per_second(lambda n: model.generate(prompt, min_new_tokens=n, max_new_tokens=n), count)
 
@@ -73,19 +73,19 @@ def own_speed(folder: str, count: int) -> float:
 
 
 def pass_seconds(folder: str, count: int) -> dict[int, float]:
-    """By rows. A verify pass includes the dearest rollback, which replays all four guesses of the one before."""
+    """By tokens. A verify pass includes the slowest rollback, which replays all four draft tokens of the last."""
     runner = load_runner(ModelSpec(Checkpoint(folder), max_model_len=CONTEXT))
     num_blocks = CONTEXT // runner.capabilities.block_size
     seconds: dict[int, list[float]] = {1: [], 5: []}
     for step in range(count + 1):
-        for slot, rows in enumerate(seconds):
-            first, position = step * rows, max(0, (step - 1) * rows + 1)
+        for slot, size in enumerate(seconds):
+            first, position = step * size, max(0, (step - 1) * size + 1)
             state = StateUpdate(slot if step else None, position, slot, first + 1)
             blocks = range(slot * num_blocks, (slot + 1) * num_blocks)
-            seconds[rows].append(
-                timed(runner.forward, [SequenceInput(PROMPT[:rows], first, blocks, range(rows), state=state)])
+            seconds[size].append(
+                timed(runner.forward, [SequenceInput(PROMPT[:size], first, blocks, range(size), state=state)])
             )
-    return {rows: statistics.median(times[1:]) for rows, times in seconds.items()}
+    return {size: statistics.median(times[1:]) for size, times in seconds.items()}
 
 
 def main() -> None:
@@ -98,10 +98,10 @@ def main() -> None:
         save_hybrid(folder, args.layers, getattr(torch, args.dtype))
         own = own_speed(folder, args.tokens)
         passes = pass_seconds(folder, args.tokens)
-        print(f"one row {passes[1] * 1e3:.1f} ms, five rows {passes[5] * 1e3:.1f} ms: {passes[5] / passes[1]:.2f}x")
+        print(f"one token {passes[1] * 1e3:.1f} ms, five tokens {passes[5] * 1e3:.1f} ms: {passes[5] / passes[1]:.2f}x")
         for dtype in sorted({args.dtype, "float32"}):
-            stock = stock_speed(folder, getattr(torch, dtype), args.tokens)
-            print(f"decoding: {own:.1f} tokens/s, stock in {dtype} {stock:.1f}: {own / stock:.2f}x")
+            hf = hf_speed(folder, getattr(torch, dtype), args.tokens)
+            print(f"decoding: {own:.1f} tokens/s, transformers in {dtype} {hf:.1f}: {own / hf:.2f}x")
 
 
 if __name__ == "__main__":

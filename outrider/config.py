@@ -30,7 +30,7 @@ else:
     Device = Literal["auto", *sorted(FAMILIES)]
     Method = Literal["none", *LOOKUP_METHODS, *MODEL_METHODS]
 
-_ADAPTIVE_BOUND, _FIXED_BOUND = 31, 5
+_ADAPTIVE_DRAFT_SIZE, _FIXED_DRAFT_SIZE = 31, 5  # the defaults of num_speculative_tokens
 
 
 class _Frozen(BaseModel):
@@ -64,7 +64,7 @@ class SpeculativeConfig(_Frozen):
     def max_draft_size(self) -> int:
         if self.method == "none":
             return 0
-        default = _ADAPTIVE_BOUND if self.adaptive else _FIXED_BOUND
+        default = _ADAPTIVE_DRAFT_SIZE if self.adaptive else _FIXED_DRAFT_SIZE
         return default if self.num_speculative_tokens is None else self.num_speculative_tokens
 
 
@@ -118,7 +118,7 @@ class Config(_Frozen):
     )
     """How to draft. By default, lookup alone."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """With float32, activations and the cache are never rounded to 16 bits."""
+    """With float32, activations and the KV cache are never rounded to 16 bits."""
     quantization: Literal["int8"] | None = None
     """Quantize the target as it loads."""
     max_model_len: int | None = Field(default=None, ge=2)
@@ -126,11 +126,11 @@ class Config(_Frozen):
     max_num_seqs: PositiveInt = 256
     """The most requests that run at once on a scorer."""
     max_num_batched_tokens: int | None = Field(default=None, ge=2, le=65536)
-    """The most rows in a step. By default 256, or 2048 on a GPU."""
+    """The most tokens in a step. By default 256, or 2048 on a GPU."""
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     """The share of a GPU's memory for the scorer's process, with any drafter in it."""
     kv_cache_memory_bytes: PositiveInt | None = None
-    """The most memory for the target's cache. By default, a share of what is free."""
+    """The most memory for the target's KV cache. By default, a share of what is free."""
     enable_prefix_caching: bool = True
     """Reuse what was computed for earlier requests that began with the same tokens."""
     prefix_cache_memory_bytes: PositiveInt = 10**9

@@ -7,10 +7,10 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from outrider.drafters.base import DraftRequestState
-from outrider.drafters.growth import TreeBuilder
 from outrider.drafters.hidden_states import HiddenStateInbox
 from outrider.drafters.methods import create_drafters
 from outrider.drafters.spec import DrafterSpec
+from outrider.drafters.tree.builder import TreeBuilder
 from outrider.executor.loader import load_head_runner, load_runner
 from outrider.grammar.loader import GrammarLoader
 from outrider.model_info import ModelInfo
@@ -33,9 +33,9 @@ class Proposer:
         self._hidden_states = HiddenStateInbox(self._need)
         self._batches: deque[tuple[m.DraftBatch, float]] = deque()  # each with the time when it stops waiting
         self._background = ThreadPoolExecutor(1, "outrider-grammar-load")
-        self._alarm: threading.Timer | None = None
+        self._timer: threading.Timer | None = None
         self._last_step = 0
-        self._is_paired = self._is_ahead = False
+        self._is_paired = self._is_drafting_ahead = False
 
     def handle(self, envelope: m.Envelope) -> None:
         match envelope.message:
@@ -60,9 +60,9 @@ class Proposer:
                 if batch.prices.is_free:  # a fixed draft length holds for every step, whatever it costs
                     wait([grammar for item in batch.items if (grammar := self._requests[item.update.key].grammar)])
                 self._batches.append((batch, time.monotonic() + _HIDDEN_STATES_TIMEOUT))
-            case m.Tick():  # one pass for each, so that a batch never waits for more than one
-                self._is_ahead = self._draft_ahead()
-                if self._is_ahead:
+            case m.Tick():  # one forward pass for each, so that a batch never waits for more than one
+                self._is_drafting_ahead = self._draft_ahead()
+                if self._is_drafting_ahead:
                     self._send(envelope.to, m.Tick())
             case m.FinishedRequests(updates):
                 for update in updates:
@@ -73,8 +73,8 @@ class Proposer:
         self._answer_batches(envelope.to)
 
     def close(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
+        if self._timer:
+            self._timer.cancel()
         self._background.shutdown(cancel_futures=True)
         for drafter in self._drafters:
             drafter.close()
@@ -89,36 +89,35 @@ class Proposer:
         self._is_paired = True
 
     def _answer_batches(self, own_address: str) -> None:
-        if self._alarm:
-            self._alarm.cancel()
+        if self._timer:
+            self._timer.cancel()
         while self._batches:
             batch, deadline = self._batches[0]
             awaits = any(self._hidden_states.awaits(item.update.key, item.hidden_states_sent) for item in batch.items)
             if awaits and (seconds := deadline - time.monotonic()) > 0:
-                self._alarm = threading.Timer(seconds, self._send, (own_address, m.Tick()))
-                self._alarm.start()
+                self._timer = threading.Timer(seconds, self._send, (own_address, m.Tick()))
+                self._timer.start()
                 return
             self._batches.popleft()
             self._draft(batch)
-            if batch.ahead and not self._is_ahead:
-                self._is_ahead = True
+            if batch.ahead and not self._is_drafting_ahead:
+                self._is_drafting_ahead = True
                 self._send(own_address, m.Tick())
 
     def _draft(self, batch: m.DraftBatch) -> None:
         items = {request: item for item in batch.items if (request := self._requests.get(item.update.key))}
-        reading = {request: item.hidden_states_sent for request, item in items.items() if item.hidden_states_sent}
-        for request, sent in reading.items():
+        all_sent = {request: item.hidden_states_sent for request, item in items.items() if item.hidden_states_sent}
+        for request, sent in all_sent.items():
             request.hidden_states = self._hidden_states[request.key]
             request.hidden_states.drop_from(sent.end)
         try:
-            drafts = self._builder.grow(
-                batch, {each: item.max_depth for each, item in items.items() if each.catch_up()}
-            )
-            read = {request.key: self._drop_read(request, sent) for request, sent in reading.items()}
+            max_depths = {request: item.max_depth for request, item in items.items() if request.catch_up()}
+            drafts = self._builder.build(batch, max_depths)
+            read = {request.key: self._drop_read(request, sent) for request, sent in all_sent.items()}
         except Exception:
-            logger.exception("drafting failed, so this step goes without")
+            logger.exception("drafting failed, so this step has no drafts")
             drafts, read = {}, {}
-        self._send(m.SCHEDULER, m.Drafts(batch.step, drafts, self._builder.ahead_hits, read))
+        self._send(m.SCHEDULER, m.Drafts(batch.step, drafts, self._builder.ahead_hits, hidden_states_read=read))
 
     def _draft_ahead(self) -> bool:
         try:

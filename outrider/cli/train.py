@@ -20,7 +20,7 @@ def train(
         list[Path], typer.Option(help="JSON Lines of request bodies, or a batch job's input. It can be repeated.")
     ],
     out: Annotated[Path, typer.Option(help="The folder for the drafter.")],
-    method: Annotated[Method, typer.Option(help="The kind of head.")] = Method("eagle3"),  # noqa: B008
+    method: Annotated[Method, typer.Option(help="The kind of draft head.")] = Method("eagle3"),  # noqa: B008
     epochs: Annotated[int, typer.Option(min=1, help="Times through the answers.")] = 3,
     answers_per_request: Annotated[
         int | None, typer.Option(min=1, max=64, help="By default up to 8, for about 2,000 in all.")

@@ -1,1 +1,1 @@
-"""Ways to guess tokens, one file for each."""
+"""Ways to propose draft tokens, one file for each method. `base` is their interface, and `tree` mixes them."""

@@ -1,4 +1,4 @@
-"""The interface of every drafter: given a place in a request's tree of guesses, guess what follows."""
+"""The interface of every drafter: given a node of a request's draft tree, propose the tokens that may follow."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -15,12 +15,12 @@ from outrider.protocol.messages import HiddenStateNeed, NewRequestData
 from outrider.sampling.request_state import CachedRequestState
 from outrider.text.vocabulary import Vocabulary
 
-Path = tuple[int, ...]  # guessed tokens after the committed ones
-MAX_PREFILL_PER_STEP = 2048  # tokens that a drafter catches up on in one step, while every stream waits
+Path = tuple[int, ...]  # a tree node: the draft tokens that lead to it from the committed ones
+MAX_PREFILL_PER_STEP = 2048  # tokens that a drafter catches up on in one step, while every request waits
 
 
 class DraftRequestState(CachedRequestState):
-    """A stream with its own copy of the request's grammar matcher, so that only legal tokens are guessed."""
+    """A request with its own grammar matcher, so that only legal tokens are proposed."""
 
     def __init__(self, key: int, new_request: NewRequestData, grammar: Future[Grammar] | None = None) -> None:
         super().__init__(key, new_request)
@@ -48,14 +48,14 @@ class DraftRequestState(CachedRequestState):
 class DraftToken(NamedTuple):
     token: int
     confidence: float  # a rough probability; the proposer calibrates it against what is accepted
-    support: Support | None = None  # the distribution that it was drawn from, under the ratio rule
+    support: Support | None = None  # the distribution that it was sampled from, under the ratio rule
 
 
 class Drafter:
-    """A drafter without `costs` is instant, and is asked about every place.
+    """A drafter without `costs` is a lookup: it takes no time, and is asked about every node.
 
-    One with `costs` is asked about many places at once, and only where that pays. It hears of a request's empty
-    path first in each step, and of a path's parent before the path.
+    One with `costs` is a model: it is asked about many nodes at once, and only where that pays. In each step it is
+    asked about a request's root (the empty path) first, and about a node's parent before the node.
     """
 
     name: str
@@ -65,19 +65,20 @@ class Drafter:
     def pair_with(self, vocabulary: Vocabulary) -> None:
         """Called once with the target's vocabulary. Raises `ConfigError` if the two do not fit."""
 
-    def propose(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+    def propose(self, nodes: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+        """For each node, the tokens that may follow it, most probable first."""
         raise NotImplementedError
 
     def num_uncomputed(self, request: DraftRequestState) -> int | None:
-        """Committed tokens that it must read before its next guess. None if it cannot draft for this stream."""
+        """Committed tokens that it must compute before it can propose. None if it cannot draft for this request."""
         return 0
 
     def first_uncomputed(self, request: DraftRequestState) -> int:
-        """For a drafter that needs features, the first position whose features it must still read."""
+        """For a draft head, the first position whose hidden states it still needs."""
         raise NotImplementedError
 
     def forget(self, request: DraftRequestState) -> None:
-        """The request has ended, and `stream` has all its tokens."""
+        """The request has ended, and `request` has all its tokens."""
 
     def close(self) -> None:
-        """Gives back its device."""
+        """Releases its device."""

@@ -1,4 +1,4 @@
-"""Guess the text that a grammar forces. The target still chooses how to split it into tokens."""
+"""Proposes the text that a grammar forces. The target still chooses how to split it into tokens."""
 
 from collections.abc import Sequence
 
@@ -14,10 +14,10 @@ class GrammarDrafter(Drafter):
     def pair_with(self, vocabulary: Vocabulary) -> None:
         self._token_of_piece = {piece: token for token, piece in enumerate(vocabulary.pieces)}
 
-    def propose(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
-        return [self._guess(request.matcher.forced_after(path)) if request.matcher else [] for request, path in places]
+    def propose(self, nodes: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+        return [self._match(request.matcher.forced_after(path)) if request.matcher else [] for request, path in nodes]
 
-    def _guess(self, forced: bytes) -> list[DraftToken]:
+    def _match(self, forced: bytes) -> list[DraftToken]:
         for length in range(min(len(forced), _MAX_TOKEN_BYTES), 0, -1):
             if (token := self._token_of_piece.get(forced[:length])) is not None:
                 # At the end of the forced text, the target may prefer a token that runs on past it.

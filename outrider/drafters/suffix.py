@@ -1,4 +1,4 @@
-"""Guess what followed the same last tokens in earlier replies."""
+"""Proposes what followed the same last tokens in earlier replies."""
 
 from array import array
 from collections.abc import Sequence
@@ -48,8 +48,8 @@ class SuffixDrafter(Drafter):
         self._archive_tokens = archive_tokens
         self._archives = [_Archive(), _Archive()]  # the newer first
 
-    def propose(self, places: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
-        return [self._guess(request, path) for request, path in places]
+    def propose(self, nodes: Sequence[tuple[DraftRequestState, Path]]) -> list[list[DraftToken]]:
+        return [self._match(request, path) for request, path in nodes]
 
     def forget(self, request: DraftRequestState) -> None:
         reply = request.tokens[max(0, request.num_prompt_tokens - max(_KEY_LENGTHS)) :][-self._archive_tokens :]
@@ -57,7 +57,7 @@ class SuffixDrafter(Drafter):
             self._archives = [_Archive(), self._archives[0]]
         self._archives[0].add(reply, request.cache_salt)
 
-    def _guess(self, request: DraftRequestState, path: Path) -> list[DraftToken]:
+    def _match(self, request: DraftRequestState, path: Path) -> list[DraftToken]:
         recent = [*request.tokens[-self._max_length :], *path][-self._max_length :]
         matches = filter(None, (archive.find(recent, request.cache_salt) for archive in self._archives))
         length, token = max(matches, key=lambda match: match[0], default=(0, 0))

@@ -14,8 +14,8 @@ from torch import Tensor
 from outrider.models.hidden_states import FINAL
 from outrider.training.recording import Answered
 
-_WINDOW = 64  # rows that are learned from
-# Rows before a window, which are only attended to. Most are short to save time, and some are as long as in use.
+_WINDOW = 64  # positions that are learned from
+# Positions before a window, which are only attended to. Most are short to save time, and some are as long as in use.
 _CONTEXTS = (16, 16, 32, 32, 64, 64, 128, 1024)
 _MIN_VOCABULARY, _MAX_VOCABULARY = 4096, 32000
 
@@ -27,17 +27,17 @@ class Window(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A row holds the features at a position, and the token after it. Each window has its context before it."""
+    """Pairs the target's hidden states at each position with the next token. A window's context comes before it."""
 
-    features: Tensor
+    hidden_states: Tensor
     tokens: Tensor
     positions: Tensor
-    sizes: list[tuple[int, int]]  # of each window: all its rows, and the last ones, which are learned from
-    learned: Tensor  # the numbers of those rows
-    # [learned rows, depths]: what the target went on with.
-    inputs: Tensor  # the token that each depth reads
-    finals: Tensor  # the target's last hidden state at that token
-    truths: Tensor  # the token after it, or -1 past the answer's end
+    sizes: list[tuple[int, int]]  # of each window: its positions with the context, and those that are learned from
+    learned: Tensor  # the indices of the latter
+    # [learned positions, depths]: what the target went on with.
+    inputs: Tensor  # the input token of each depth
+    final_states: Tensor  # the target's last hidden state at that token
+    labels: Tensor  # the token after it, or -1 past the answer's end
 
     def to(self, device: torch.device) -> "Batch":
         return Batch._make(part.to(device) if isinstance(part, Tensor) else part for part in self)
@@ -45,7 +45,7 @@ class Batch(NamedTuple):
 
 class Corpus:
     def __init__(self, requests: dict[int, Answered], folder: Path, aux_layer_ids: Sequence[int], depth: int) -> None:
-        self._requests, self._folder, self._taps, self._depth = requests, folder, aux_layer_ids, depth
+        self._requests, self._folder, self._aux_layer_ids, self._depth = requests, folder, aux_layer_ids, depth
         self.windows = [
             Window(number, index, start)
             for number, (prompt, answers) in requests.items()
@@ -69,7 +69,7 @@ class Corpus:
         first, end = max(0, window.start - context), min(window.start + _WINDOW, len(text) - 2)
         later = torch.arange(window.start + 1, end + 1)[:, None] + torch.arange(self._depth)
         inside = later.clamp(max=len(text) - 2)
-        skipped = sum(map(len, answers[: window.answer]))
+        skipped = sum(map(len, answers[: window.answer]))  # the file has the earlier answers before this one
         with safe_open(file_of(self._folder, window.request), "pt") as file:
 
             def rows(layer_id: int, a: int, b: int) -> Tensor:
@@ -78,17 +78,17 @@ class Corpus:
                     [stored[min(a, cut) : min(b, cut)], stored[skipped + max(a, cut) : skipped + max(b, cut)]]
                 )
 
-            features = torch.cat([rows(layer_id, first, end) for layer_id in self._taps], dim=1)
-            finals = rows(FINAL, window.start, int(inside.max()) + 1)[inside - window.start]
+            hidden_states = torch.cat([rows(layer_id, first, end) for layer_id in self._aux_layer_ids], dim=1)
+            final_states = rows(FINAL, window.start, int(inside.max()) + 1)[inside - window.start]
         return Batch(
-            features.float(),
-            text[first + 1 : end + 1],
-            torch.arange(first, end),
-            [(end - first, end - window.start)],
-            torch.arange(window.start - first, end - first),
-            text[inside],
-            finals.float(),
-            text[inside + 1].where(later == inside, -1),
+            hidden_states=hidden_states.float(),
+            tokens=text[first + 1 : end + 1],
+            positions=torch.arange(first, end),
+            sizes=[(end - first, end - window.start)],
+            learned=torch.arange(window.start - first, end - first),
+            inputs=text[inside],
+            final_states=final_states.float(),
+            labels=text[inside + 1].where(later == inside, -1),
         )
 
 

@@ -33,45 +33,36 @@ def train(
     if (out / "config.json").exists():
         raise ConfigError(f"{out} already holds a model. It was left as it is: choose another folder, or remove it")
     requests = answers.read_requests(data)
-    banned_tokens = answers.choose_held_back(len(requests))
-    lines = answers.batch_lines(requests, banned_tokens, answers_each)
+    held_back = answers.choose_held_back(len(requests))
+    lines = answers.batch_lines(requests, held_back, answers_each)
     spec = make_plan(config).target
     kind, target = head_class(method), Target(spec)
     aux_layer_ids = kind.aux_layer_ids(kind.untrained(target, torch.arange(1))[0], target)
     # A folder for each model and set of requests, so that nothing is ever resumed from another's files.
-    origin = (
-        spec.checkpoint,
-        spec.dtype,
-        spec.quantization,
-        spec.hf_overrides,
-        spec.chat_template,
-        target.context,
-        lines,
-    )
-    work /= hashlib.sha256(msgspec.json.encode(origin)).hexdigest()[:16]
+    model = (spec.checkpoint, spec.dtype, spec.quantization, spec.hf_overrides, spec.chat_template, target.context)
+    work /= hashlib.sha256(msgspec.json.encode((*model, lines))).hexdigest()[:16]
     for folder in (out, work):
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ConfigError(f"cannot make the folder {folder}: {error}") from None
-    if not (rows := work / "answers.jsonl").exists():
+    if not (results := work / "answers.jsonl").exists():
         (work / "requests.jsonl").write_text(lines)
         answers.answer(config, work / "requests.jsonl", unfinished := work / "answering.jsonl")
-        unfinished.replace(rows)
-    answered = answers.read_answers(rows)
-    learned = {number: each for number, each in answered.items() if number not in banned_tokens}
-    unseen = {number: each for number, each in answered.items() if number in banned_tokens}
-    corpus, held_corpus = (Corpus(part, work, aux_layer_ids, kind.trained_depth) for part in (learned, unseen))
-    if not corpus.windows or not held_corpus.windows:
+        unfinished.replace(results)
+    answered = answers.read_answers(results)
+    learned = {number: each for number, each in answered.items() if number not in held_back}
+    unseen = {number: each for number, each in answered.items() if number in held_back}
+    corpus, unseen_corpus = (Corpus(part, work, aux_layer_ids, kind.trained_depth) for part in (learned, unseen))
+    if not corpus.windows or not unseen_corpus.windows:
         raise ConfigError("there is too little to learn from and to hold back: give more requests, with longer answers")
-    _record_all(
-        msgspec.structs.replace(spec, aux_layer_ids=tuple({*aux_layer_ids, FINAL})), target.hidden_size, answered, work
-    )
+    recording_spec = msgspec.structs.replace(spec, aux_layer_ids=tuple({*aux_layer_ids, FINAL}))
+    _record_all(recording_spec, target.hidden_size, answered, work)
     family = FAMILIES[spec.device]
     device = torch.device("cpu" if family.is_emulated else family.training_device)
     trainer = Trainer(kind, target, corpus, common_tokens(list(learned.values()), target.vocab_size), device)
     state_file = work / f"{method}-{num_epochs}.pt"
-    acceptance = trainer.train(num_epochs, held_corpus, state_file)
+    acceptance = trainer.train(num_epochs, unseen_corpus, state_file)
     trainer.write(out)
     state_file.unlink(missing_ok=True)
     print(f"Wrote {out}: {describe(acceptance)}. {work} is needed only to train again from the same answers.")
@@ -80,14 +71,11 @@ def train(
 def _record_all(spec: ModelSpec, hidden_size: int, answered: dict[int, Answered], folder: Path) -> None:
     if missing := [number for number in answered if not is_recorded(file_of(folder, number), spec.aux_layer_ids)]:
         num_tokens = sum(len(answered[each].prompt) + sum(map(len, answered[each].answers)) for each in missing)
-        needed, free = (
-            num_tokens * len(spec.aux_layer_ids) * hidden_size * STORED.itemsize,
-            shutil.disk_usage(folder).free,
-        )
-        if needed > free:
+        needed = num_tokens * len(spec.aux_layer_ids) * hidden_size * STORED.itemsize
+        if needed > (free := shutil.disk_usage(folder).free):
             raise ConfigError(f"the hidden states need {gb(needed)} in {folder}, which has {gb(free)} free")
         with closing(load_runner(msgspec.structs.replace(spec, max_num_seqs=1, prefix_cache_bytes=0))) as runner:
             for number in tqdm(missing, "Reading", len(answered), initial=len(answered) - len(missing), mininterval=1):
                 record(runner, spec.aux_layer_ids, answered[number], file_of(folder, number))
         del runner
-        gc.collect()  # a model's modules refer to each other, and the head needs their memory
+        gc.collect()  # a model's modules refer to each other, and the draft head needs their memory

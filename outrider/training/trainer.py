@@ -16,10 +16,11 @@ from outrider.drafters.learned.base import LearnedHead
 from outrider.drafters.learned.loading import TARGET_MARK, TARGET_NAME
 from outrider.drafters.learned.target import Target
 from outrider.training.corpus import Corpus, Window
+from outrider.training.files import writing
 from outrider.training.objective import Objective
 
 _WINDOWS_PER_STEP = 8
-_RATE_TIMES_WIDTH = 0.8  # wider layers need smaller steps
+_LEARNING_RATE_TIMES_WIDTH = 0.8  # wider layers need smaller steps
 _WARM_UP, _COOL_DOWN = 0.03, 0.6  # shares of all steps
 _SAVE_SECONDS = 60.0
 
@@ -30,20 +31,18 @@ class Trainer:
     ) -> None:
         self._target, self._corpus, self._device = target, corpus, device
         sample = corpus.batch(random.Random(0).choices(corpus.windows, k=8 * _WINDOWS_PER_STEP), random.Random(0))
-        feature_sizes, final_sizes = (
-            _typical_sizes(sample.features[sample.learned]),
-            _typical_sizes(sample.finals[:, 0]),
-        )
+        input_sizes = _typical_sizes(sample.hidden_states[sample.learned])
+        final_sizes = _typical_sizes(sample.final_states[:, 0])
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             self.head = kind(*kind.untrained(target, tokens), target).float()
-            self.head.start_training(target, feature_sizes, final_sizes)
+            self.head.start_training(target, input_sizes, final_sizes)
         self.head.to(device)
         self._objective = Objective(target.output[tokens].float().to(device), tokens.to(device), final_sizes.to(device))
         self._learned = {name: weight for name, weight in self.head.named_parameters() if weight.requires_grad}
         self._optimizer = torch.optim.AdamW(self._learned.values(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
-    def train(self, num_epochs: int, banned_tokens: Corpus, state_file: Path) -> list[float]:
+    def train(self, num_epochs: int, held_back: Corpus, state_file: Path) -> list[float]:
         """Returns `acceptance` on the held-back part, which it also shows after each epoch."""
         steps_per_epoch = math.ceil(len(self._corpus.windows) / _WINDOWS_PER_STEP)
         num_steps, first, saved = num_epochs * steps_per_epoch, self._resume(state_file), time.monotonic()
@@ -54,16 +53,16 @@ class Trainer:
                 bar.set_postfix(loss=f"{self._step(windows, step, num_steps):.2f}", refresh=False)
                 bar.update()
                 if (step + 1) % steps_per_epoch == 0 and step + 1 < num_steps:
-                    bar.write(f"Epoch {(step + 1) // steps_per_epoch}: {describe(self.acceptance(banned_tokens))}")
+                    bar.write(f"Epoch {(step + 1) // steps_per_epoch}: {describe(self.acceptance(held_back))}")
                 if time.monotonic() > saved + _SAVE_SECONDS:
                     self._save_state(state_file, step + 1)
                     saved = time.monotonic()
-        return self.acceptance(banned_tokens)
+        return self.acceptance(held_back)
 
     def acceptance(self, corpus: Corpus) -> list[float]:
-        """For each depth, how often a greedy chain of guesses is right that far."""
+        """For each depth, how often a greedy chain of draft tokens is accepted that far."""
         batches = (corpus.batch(windows).to(self._device) for windows in _in_steps(corpus.windows))
-        return torch.cat([self._objective.chains(self.head, batch) for batch in batches]).float().mean(0).tolist()
+        return torch.cat([self._objective.accepted(self.head, batch) for batch in batches]).float().mean(0).tolist()
 
     def write(self, folder: Path) -> None:
         dtype = self._target.output.dtype
@@ -71,12 +70,12 @@ class Trainer:
             name: each.detach().to("cpu", dtype if each.is_floating_point() else None, copy=True).contiguous()
             for name, each in self.head.trained().items()
         }
-        save_file(tensors, folder / "model.partial", metadata={"format": "pt"})
-        (folder / "model.partial").replace(folder / "model.safetensors")
+        with writing(folder / "model.safetensors") as partial:
+            save_file(tensors, partial, metadata={"format": "pt"})
         origin = {TARGET_NAME: self._target.name, TARGET_MARK: self._target.mark()}
         config = self.head.config | {"dtype": str(dtype).removeprefix("torch.")} | origin
-        (folder / "config.partial").write_text(json.dumps(config, indent=1))
-        (folder / "config.partial").replace(folder / "config.json")
+        with writing(folder / "config.json") as partial:
+            partial.write_text(json.dumps(config, indent=1))
 
     def _schedule(self, num_epochs: int) -> Iterator[list[Window]]:
         for epoch in range(num_epochs):
@@ -84,7 +83,7 @@ class Trainer:
 
     def _step(self, windows: list[Window], step: int, num_steps: int) -> float:
         share = min(1, (step + 1) / (_WARM_UP * num_steps), (num_steps - step) / (_COOL_DOWN * num_steps))
-        self._optimizer.param_groups[0]["lr"] = share * _RATE_TIMES_WIDTH / self._target.hidden_size
+        self._optimizer.param_groups[0]["lr"] = share * _LEARNING_RATE_TIMES_WIDTH / self._target.hidden_size
         loss = self._objective.loss(self.head, self._corpus.batch(windows, random.Random(step)).to(self._device))
         self._optimizer.zero_grad()
         loss.backward()
@@ -93,9 +92,8 @@ class Trainer:
         return loss.item()
 
     def _save_state(self, file: Path, step: int) -> None:
-        partial = file.with_suffix(".partial")
-        torch.save({"step": step, "weights": self._learned, "optimizer": self._optimizer.state_dict()}, partial)
-        partial.replace(file)
+        with writing(file) as partial:
+            torch.save({"step": step, "weights": self._learned, "optimizer": self._optimizer.state_dict()}, partial)
 
     def _resume(self, file: Path) -> int:
         if not file.exists():

@@ -35,15 +35,15 @@ THRESHOLD = 1e-4
 def _seeded():
     """The ratio rule serves only unseeded requests, so seed its sources instead.
 
-    Its draws also follow the drafts, so stop the clocks by which those are chosen.
+    Its samples also follow the drafts, so stop the clocks by which those are chosen.
     """
     generator = random.Random(0)
     stopped = types.SimpleNamespace(monotonic=lambda: 0.0, thread_time=lambda: 0.0)
     with (
-        mock.patch("outrider.drafters.growth.time", stopped),
+        mock.patch("outrider.drafters.tree.expansion.time", stopped),
         mock.patch("outrider.grammar.state.time", stopped),
         mock.patch.object(Scheduler, "__init__", functools.partialmethod(Scheduler.__init__, clock=stopped.monotonic)),
-        mock.patch.object(PassCosts, "seconds", lambda _, num_rows: 0.001 * num_rows),
+        mock.patch.object(PassCosts, "seconds", lambda _, num_tokens: 0.001 * num_tokens),
         mock.patch("secrets.randbits", generator.getrandbits),
         mock.patch("outrider.drafters.from_logits._random", random.Random(1)),
         mock.patch("outrider.actors.sampler.random", mock.Mock(Random=lambda: random.Random(2))),
@@ -117,16 +117,16 @@ def test_the_samples_fit_a_grammar_that_the_drafter_ignores(tiny_model, poor, ac
 def test_a_biased_ratio_sampler_is_caught(tiny_model, poor):
     from outrider.actors.sampler import choose_by_ratio
 
-    def lenient(guess, q, row, generator):
-        is_possible = row.support_probs[q.tokens.index(guess)] > 0
-        return guess if is_possible and generator.random() < 0.3 else choose_by_ratio(guess, q, row, generator)
+    def lenient(token, q, scored, generator):
+        is_possible = scored.support_probs[q.tokens.index(token)] > 0
+        return token if is_possible and generator.random() < 0.3 else choose_by_ratio(token, q, scored, generator)
 
     with mock.patch("outrider.actors.sampler.choose_by_ratio", lenient):
         assert p_value(tiny_model(), poor | {"acceptance": "ratio"}) < THRESHOLD
 
 
 def test_noise_that_repeats_along_a_reply_is_caught(tiny_model, poor):
-    with mock.patch("outrider.sampling.processors.Row.output_position", 0):
+    with mock.patch("outrider.sampling.processors.SamplingContext.output_position", 0):
         assert p_value(tiny_model(), poor) < THRESHOLD
 
 

@@ -50,16 +50,16 @@ def test_another_mapping_of_the_same_size_is_refused(tiny_model, tmp_path):
 
 
 def test_the_target_as_its_own_drafter_is_nearly_always_right(tiny_model):
-    """It fails if the drafter's cache, chunked reading or noise is off, which the reply alone cannot show."""
+    """It fails if the drafter's KV cache, chunked prefill or noise is off, which the reply alone cannot show."""
     params = [greedy(max_tokens=120), greedy(max_tokens=120, temperature=0.9, seed=3, frequency_penalty=1)]
     with local(tiny_model(), speculative_config=chains(tiny_model())) as llm:
         for output in llm.generate([random_prompt(300), PROMPT], params, use_tqdm=False):
             assert output.metrics.spec_token_acceptance_counts[0] < 32
 
 
-def test_a_long_prompt_is_read_over_several_steps(tiny_model):
-    short_reads = mock.patch("outrider.drafters.draft_model.MAX_PREFILL_PER_STEP", 70)
-    with short_reads, local(tiny_model(), speculative_config=chains(tiny_model())) as llm:
+def test_a_long_prompt_is_prefilled_over_several_steps(tiny_model):
+    short_prefills = mock.patch("outrider.drafters.draft_model.MAX_PREFILL_PER_STEP", 70)
+    with short_prefills, local(tiny_model(), speculative_config=chains(tiny_model())) as llm:
         sizes = [len(delta.token_ids) for delta in llm.stream(random_prompt(300), greedy())]
     assert sizes[:5] == [1] * 5 and len(sizes) < 16
 

@@ -21,7 +21,7 @@ from tests.support.head_layouts import publish
 from tests.support.replies import losing_the_scheduler
 
 METHODS = [*LOOKUP_METHODS, *MODEL_METHODS]
-# Each with the pages of a cache block: plain, learned positions, sliding window, experts, recurrent, hybrid.
+# Each with the pages of a KV cache block: plain, learned positions, sliding window, experts, recurrent, hybrid.
 KINDS = {"llama": 4, "gpt2": 12, "qwen2": 4, "mixtral": 4, "mamba2": 1, "bamba": 2}
 LONG = "0123456789" * 7
 CONSTRAINTS = {
@@ -70,7 +70,9 @@ def by_batch(llm, prompts, fields, folder):
     (folder / "out.jsonl").unlink(missing_ok=True)
     run_job(llm, folder / "in.jsonl", folder / "out.jsonl")
     return [
-        each for row in rows_of((folder / "out.jsonl").read_bytes()) for each in _summaries(row["response"]["body"])
+        each
+        for result in rows_of((folder / "out.jsonl").read_bytes())
+        for each in _summaries(result["response"]["body"])
     ]
 
 
@@ -172,7 +174,7 @@ def check(case, llm, plain, folder, seed):
     if case["placement"] == "local" or not case["failover"]:  # or else the cache may be gone
         assert not case["prefix_hit"] or growth("totals", "prefix_cache_hits"), case
         assert not case["preemption"] or growth("totals", "preemptions"), case
-    sources = LOOKUP_METHODS.get(case["method"], [case["method"]]) + ["grammar"] * bool(constraint)
+    sources = [case["method"]] + ["ngram"] * (case["method"] == "suffix") + ["grammar"] * bool(constraint)
     assert any(growth("speculation", "by_source", source, "drafted") for source in sources), case
 
 

@@ -15,15 +15,15 @@ def test_overlap_keeps_the_bits(tiny_model, family, adaptive):
     with local(tiny_model(family)) as plain:
         expected = replies(plain, prompts, params)
     draft = {"model": tiny_model(family, noise=0.03), "adaptive": adaptive, "num_speculative_tokens": 2}
-    rows = cheap_drafts() if adaptive else contextlib.nullcontext()
-    with rows, local(tiny_model(family), speculative_config=draft, overlap=True) as llm:
+    budget = cheap_drafts() if adaptive else contextlib.nullcontext()
+    with budget, local(tiny_model(family), speculative_config=draft, overlap=True) as llm:
         assert replies(llm, prompts, params) == expected
         assert [replies(llm, *request)[0] for request in zip(prompts, params, strict=True)] == expected
         assert llm.status()["speculation"]["ahead"]["hit_rate"] > 0
         assert is_idle(llm) and len(llm.status()["actors"]) == 4
 
 
-def test_guesses_made_ahead_are_as_good_as_fresh_ones(tiny_model):
+def test_drafts_made_ahead_are_as_good_as_fresh_ones(tiny_model):
     def run(overlap):
         draft = {"method": "draft_model", "model": tiny_model(), "adaptive": False, "num_speculative_tokens": 1}
         with local(tiny_model(), speculative_config=draft, overlap=overlap) as llm:

@@ -33,7 +33,7 @@ def assert_equals_plain(plain, drafting, params):
 
 
 @pytest.mark.parametrize("position", range(12))
-def test_eos_at_every_place_in_a_block(tiny_model, plain, position):
+def test_eos_at_every_position_in_a_block(tiny_model, plain, position):
     params = greedy(ignore_eos=False, min_tokens=position, logit_bias={EOS: 50}, logprobs=1)
     tokens = reply(plain, PROMPT, params).token_ids
     assert tokens[position:] == [EOS]
@@ -81,7 +81,7 @@ def test_a_chat_never_stops_in_its_reasoning_and_a_raw_prompt_does(tiny_model):
     assert (raw.text, raw.finish_reason) == ("", "stop")
 
 
-def test_a_chat_resumed_at_any_token_stops_at_the_same_place(plain):
+def test_a_chat_resumed_at_any_token_stops_at_the_same_position(plain):
     tokens = make_tokenizer().encode("\n<think>a\n</think>\n\nb\nc")
     (spec,) = plain.input_processor.prepare(PROMPT, greedy(stop="\n")).specs
 
@@ -115,7 +115,7 @@ def test_each_penalty_changes_the_reply_and_counts_drafted_tokens(tiny_model, pl
     assert output.metrics.spec_token_acceptance_counts[0] == 6
 
 
-def test_the_repetition_penalty_equals_stock(tiny_model, plain):
+def test_the_repetition_penalty_equals_hf(tiny_model, plain):
     expected = stock_greedy(load_hf_model(tiny_model()), PROMPT["prompt_token_ids"], 40, repetition_penalty=1.5)
     assert reply(plain, PROMPT, greedy(repetition_penalty=1.5)).token_ids == expected
 

@@ -20,6 +20,7 @@ from outrider.grammar.compiler import GrammarCompiler, Limits
 from outrider.grammar.loader import GrammarLoader
 from outrider.grammar.spec import make_spec
 from outrider.protocol.messages import Preload
+from outrider.sampling.processors import SamplingContext
 from tests.support.cluster import wait_until
 from tests.support.engine import cheap_drafts, follow, greedy, is_idle, local, random_prompt, reply, scripted
 from tests.support.tiny import EOS, IM_START, load_hf_model, make_tokenizer, stock_greedy
@@ -71,7 +72,7 @@ def plain(tiny_model):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_reply_is_valid_and_equals_stock_with_xgrammars_processor(tiny_model, plain, shared_compiler, kind):
+def test_a_reply_is_valid_and_equals_hf_with_xgrammars_processor(tiny_model, plain, shared_compiler, kind):
     constraint, is_valid = KINDS[kind]
     sample = reply(plain, PROMPT, constrained(constraint))
     assert sample.finish_reason == "stop" and is_valid(sample.text)
@@ -105,7 +106,9 @@ def test_every_kind_has_the_same_bits_with_drafters_in_a_shared_batch(tiny_model
 
 
 def test_drafters_offer_only_legal_tokens(tiny_model):
-    params = constrained({"regex": "q{120}"})  # one legal token at each place, which this drafter would never guess
+    params = constrained(
+        {"regex": "q{120}"}
+    )  # one legal token at each position, which this drafter would never propose
     with local(tiny_model(), speculative_config={"model": tiny_model(seed=9), "adaptive": False}) as llm:
         for _ in range(2):
             reply(llm, PROMPT, params)
@@ -136,27 +139,28 @@ def test_drafts_that_run_on_after_eos(tiny_model, plain):
     params = constrained({"json": {"enum": ["yes", "no"]}})
     expected = reply(plain, PROMPT, params)
     unchecked = mock.patch.object(DraftRequestState, "catch_up", return_value=True)
-    endless = mock.patch("outrider.drafters.tree.Tree.can_extend", return_value=True)
+    endless = mock.patch("outrider.drafters.tree.nodes.Tree.can_extend", return_value=True)
     with unchecked, endless, scripted(tiny_model(), follow(expected.token_ids), size=8) as llm:
         (output,) = llm.generate(PROMPT, params, use_tqdm=False)
     assert (output.outputs[0], output.metrics.num_draft_tokens) == (expected, 8)
     assert expected.finish_reason == "stop" and expected.text in ('"yes"', '"no"')
 
 
-def test_the_end_of_reasoning_at_every_place_in_a_block(tiny_model, plain):
+def test_the_end_of_reasoning_at_every_position_in_a_block(tiny_model, plain):
     """The target is made to think for a set number of tokens, and is free after that."""
-    from outrider.sampling.processors import Row
+    scores, thought = SamplingContext.scores, []
 
-    scores, thought = Row.scores, []
-
-    def thinking(row, logits):
-        if row.output_position < len(thought):
+    def thinking(context, logits):
+        if context.output_position < len(thought):
             logits = logits.copy()
-            logits[thought[row.output_position]] += 99
-        return scores(row, logits)
+            logits[thought[context.output_position]] += 99
+        return scores(context, logits)
 
     params, expected = constrained(KINDS["json"][0]), []
-    with mock.patch.object(Row, "scores", thinking), scripted(tiny_model(), follow(expected), size=4) as llm:
+    with (
+        mock.patch.object(SamplingContext, "scores", thinking),
+        scripted(tiny_model(), follow(expected), size=4) as llm,
+    ):
         for length in range(6):
             thought[:] = TOKENIZER.encode("}" * length + "</think>")
             sample = reply(plain, "Well?<think>", params)
@@ -270,10 +274,10 @@ def test_a_compile_past_its_deadline_fails_alone(tiny_model, plain):
 def test_the_proposer_gets_a_grammar_while_its_prompt_is_prefilled(tiny_model):
     handle, kinds = Proposer.handle, []
 
-    def record(proposer, envelope):
+    def noting(proposer, envelope):
         kinds.append(type(envelope.message))
         handle(proposer, envelope)
 
-    with mock.patch.object(Proposer, "handle", record), local(tiny_model(), speculative_config={}) as llm:
+    with mock.patch.object(Proposer, "handle", noting), local(tiny_model(), speculative_config={}) as llm:
         reply(llm, PROMPT, constrained({"regex": "q"}, max_tokens=1))  # which asks for no draft
         wait_until(lambda: Preload in kinds)

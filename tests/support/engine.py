@@ -49,7 +49,7 @@ def is_idle(llm):
 
 
 def follow(tokens):
-    """The script of a perfect drafter for a known reply. It goes on guessing past the end."""
+    """The script of a perfect drafter for a known reply. It goes on proposing past the end."""
     return lambda so_far: [tokens[len(so_far)] if len(so_far) < len(tokens) else 7]
 
 

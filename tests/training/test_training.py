@@ -63,8 +63,10 @@ def test_a_trained_head_drafts_what_it_learned(model, data, tmp_path, method, ti
     drafting = {"model": str(tmp_path), "method": method, "adaptive": False, "num_speculative_tokens": 2}
     with local(model, speculative_config=drafting) as llm:
         outputs = llm.generate([ids([7, seed]) for seed in range(100, 110)], greedy(max_tokens=20), use_tqdm=False)
-    steps, hits, _ = map(sum, zip(*(output.metrics.spec_token_acceptance_counts for output in outputs), strict=True))
-    assert hits / steps > 0.12  # an untrained head gets about one in a hundred
+    steps, accepted, _ = map(
+        sum, zip(*(output.metrics.spec_token_acceptance_counts for output in outputs), strict=True)
+    )
+    assert accepted / steps > 0.12  # an untrained head gets about one in a hundred
     # What was written computes what was trained.
     [trainer] = written
     saved = read_head(method, Files(Checkpoint.resolve(str(tmp_path))), Target(ModelSpec(Checkpoint.resolve(model))))
@@ -72,7 +74,7 @@ def test_a_trained_head_drafts_what_it_learned(model, data, tmp_path, method, ti
     ours, theirs = (
         [
             head.logits(each, 0)
-            for each in [head.advance(batch.features, batch.tokens, batch.positions, 0, lambda _, q, k, v: q)]
+            for each in [head.advance(batch.hidden_states, batch.tokens, batch.positions, 0, lambda _, q, k, v: q)]
         ]
         for head in (saved, trainer.head)
     )
@@ -94,13 +96,13 @@ def test_training_sees_what_the_equations_give(tiny_model, tmp_path, family, met
     corpus = Corpus({0: Answered(prompt, answers)}, tmp_path, aux_layer_ids, depth=3)
     batch = corpus.batch(corpus.windows)
     logits = [head.output(head.stage_of(depth))(each) for depth, each in enumerate(predictions(head, batch))]
-    places = [(prompt + answer, end) for answer in answers for end in range(22, 21 + len(answer))]
-    assert len(places) == len(batch.learned)
-    for row, (text, end) in list(enumerate(places))[::5]:
+    positions = [(prompt + answer, end) for answer in answers for end in range(22, 21 + len(answer))]
+    assert len(positions) == len(batch.learned)
+    for row, (text, end) in list(enumerate(positions))[::5]:
         for depth in range(min(3, len(text) - end)):
             expected = published.logits(text[:end], text[end : end + depth])
             torch.testing.assert_close(logits[depth][row], expected[expected.isfinite()], atol=0.05, rtol=0)
-            assert batch.truths[row, depth] == text[end + depth]
+            assert batch.labels[row, depth] == text[end + depth]
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(model, data, tmp_path):

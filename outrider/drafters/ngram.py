@@ -13,7 +13,7 @@ def as_text(tokens: Sequence[int]) -> str:
 
 
 def confidence_of_match(length: int, agreement: float = 1.0) -> float:
-    """`agreement` is the share of such matches that had the same next token. Fitted to chat, code and editing replies."""
+    """`agreement` is the share of such matches with the same next token. Fitted to chat, code and editing replies."""
     odds = 0.6 * length**1.1 * agreement**1.5
     return odds / (1 + odds)
 

@@ -58,12 +58,12 @@ def main(folder: Path, count: int, model_options: list[str]) -> None:
     subprocess.run(["ray", "job", "submit", "--", *batch], check=True)  # the same command resumes it
 
     invoices = {}
-    for row in map(json.loads, output.read_bytes().splitlines()):
-        if row["error"]:
-            print(f"{row['custom_id']} failed: {row['error']['message']}")
+    for result in map(json.loads, output.read_bytes().splitlines()):
+        if result["error"]:
+            print(f"{result['custom_id']} failed: {result['error']['message']}")
         else:
-            reply = row["response"]["body"]["choices"][0]["message"]["content"]
-            invoices[row["custom_id"]] = Invoice.model_validate_json(reply)
+            reply = result["response"]["body"]["choices"][0]["message"]["content"]
+            invoices[result["custom_id"]] = Invoice.model_validate_json(reply)
     print(f"Extracted {len(invoices)} of {count} invoices.\n{made_up_document(0)}\n{invoices.get('invoice-0')!r}")
 
 

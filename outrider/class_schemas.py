@@ -36,7 +36,7 @@ class ClassSchema(dict[str, Any]):
         return schema
 
     def for_decoding(self) -> JsonSchemaValue:
-        """A schema that the caller has edited stands as it is."""
+        """A schema that the caller has edited is used unchanged."""
         return self._narrowed if self == self._original else dict(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

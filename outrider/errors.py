@@ -37,7 +37,7 @@ class ServiceError(OutriderError, RuntimeError):
 
 
 class RankLostError(ServiceError):
-    """One shard of a model failed, so all of them have to be replaced."""
+    """One tensor-parallel rank failed, so all of them have to be replaced."""
 
 
 FailureKind = Literal["config", "invalid_request", "invalid_reply", "overloaded", "service"]

@@ -11,11 +11,11 @@ FinishReason = Literal["stop", "length", "error"]
 @dataclass(frozen=True)
 class Logprob:
     logprob: float
-    rank: int  # 1 for the likeliest token
+    rank: int  # 1 for the most probable token
     decoded_token: str
 
 
-# By token id. The chosen token comes first, then the likeliest ones in order.
+# By token id. The chosen token comes first, then the top tokens by rank.
 TokenLogprobs = dict[int, Logprob]
 
 

@@ -28,12 +28,12 @@ def _zero_or_usable(temperature: float) -> float:
     return temperature and max(temperature, _MIN_TEMPERATURE)
 
 
-def _unless_random(seed: int | None) -> int | None:
+def _none_if_random(seed: int | None) -> int | None:
     return None if seed == -1 else seed
 
 
 def clamp(limit: float, bias: object) -> object:
-    """What is no number is left for its field to refuse."""
+    """A value that is not a number is returned as it is, for pydantic to refuse."""
     return min(max(bias, -limit), limit) if isinstance(bias, int | float) else bias
 
 
@@ -54,7 +54,7 @@ class SamplingParams(Params):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: Annotated[dict[int, Bias] | None, BeforeValidator(partial(at_most, MAX_BIASES))] = None
-    seed: Annotated[int | None, AfterValidator(_unless_random)] = None
+    seed: Annotated[int | None, AfterValidator(_none_if_random)] = None
     min_tokens: int = Field(default=0, ge=0, lt=2**31)
     max_tokens: int | None = Field(default=16, ge=1)
     stop: Annotated[list[StopString], BeforeValidator(_as_list)] = Field(default=[], max_length=MAX_STOPS)

@@ -1,1 +1,1 @@
-"""Batch jobs: a JSON Lines file of requests in, a row for each out, resumable at any moment."""
+"""Batch jobs: a JSON Lines file of requests in, a result for each out, resumable at any moment."""

@@ -1,4 +1,4 @@
-"""The lines that still need a row. They wait on disk, so memory does not grow with the input."""
+"""The lines that still need a result. They wait on disk, so memory does not grow with the input."""
 
 import contextlib
 import hashlib
@@ -72,7 +72,7 @@ class Backlog:
 
     def _store(self, requests: Iterable[tuple[int, bytes]]) -> str:
         digest = hashlib.sha256()
-        first_fault, has_object = None, False
+        first_error, has_object = None, False
         for index, (number, data) in enumerate(requests):
             first_use = number
             digest.update(data + b"\n")
@@ -80,11 +80,11 @@ class Backlog:
                 fields, has_object = parse_object(data), True
                 first_use = self._first_use(str(custom_id_of(fields, index)), number)
             except ApiError as error:
-                first_fault = first_fault or f"line {number}: {error}"
+                first_error = first_error or f"line {number}: {error}"
             if index % self._shard.count == self._shard.index:
                 self._database.execute("INSERT INTO lines VALUES (?, ?, ?, ?)", (index, number, data, first_use))
-        if first_fault and not has_object:
-            raise BatchError(f"{self._source.url} must be UTF-8 text with one JSON object on each line ({first_fault})")
+        if first_error and not has_object:
+            raise BatchError(f"{self._source.url} must be UTF-8 text with one JSON object on each line ({first_error})")
         digest.update(f"{self._shard.index}/{self._shard.count}".encode())
         return digest.hexdigest()[:16]
 

@@ -1,10 +1,11 @@
-"""Where rows go: the end of a local file, or numbered parts in an object store."""
+"""Where results go: the end of a local file, or numbered parts in an object store."""
 
 import fcntl
 import os
 import re
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -18,13 +19,13 @@ _PART_NAME = re.compile(r"part-(\d{8})\.jsonl")
 
 
 class Output(Protocol):
-    def rows(self) -> Iterator[bytes]:
-        """What is there already. The last row may be cut short, and then has no newline."""
+    def results(self) -> Iterator[bytes]:
+        """What is there already. The last result may be cut short, and then has no newline."""
 
     def start(self) -> None:
-        """Called once the rows are known to be this job's. Nothing is changed before that."""
+        """Called once the results are known to be this job's. Nothing is changed before that."""
 
-    def write(self, row: bytes) -> None: ...
+    def write(self, result: bytes) -> None: ...
 
     def tick(self) -> None:
         """Called about once a second."""
@@ -60,31 +61,28 @@ class FileOutput:
             self._file.close()
             raise BatchError(f"another job is writing to {location.url}") from None
 
-    def rows(self) -> Iterator[bytes]:
+    def results(self) -> Iterator[bytes]:
         with self._location.reporting("read"):
             self._file.seek(0)
-            for row in self._file:
-                self._num_whole_bytes += len(row) if row.endswith(b"\n") else 0
-                yield row
+            for result in self._file:
+                self._num_whole_bytes += len(result) if result.endswith(b"\n") else 0
+                yield result
 
     def start(self) -> None:
         with self._location.reporting("write to"):
             self._file.truncate(self._num_whole_bytes)
 
-    def write(self, row: bytes) -> None:
+    def write(self, result: bytes) -> None:
         with self._location.reporting("write to"):
-            self._file.write(row)
+            self._file.write(result)
             self._file.flush()
 
     def tick(self) -> None:
         pass
 
     def close(self) -> None:
-        def finish() -> None:
-            with self._file:
-                os.fsync(self._file.fileno())
-
-        self._location.attempt("write to", finish)
+        with self._location.reporting("write to"), self._file:
+            os.fsync(self._file.fileno())
 
 
 class PartsOutput:
@@ -106,17 +104,18 @@ class PartsOutput:
         self._numbers = sorted(int(match[1]) for match in map(_PART_NAME.fullmatch, names) if match)
         self._next_number = max(self._numbers, default=0) + 1
 
-    def rows(self) -> Iterator[bytes]:
+    def results(self) -> Iterator[bytes]:
         for number in self._numbers:
-            yield from self._read(number).splitlines(keepends=True)
+            read = partial(self._location.fs.cat_file, self._path(number))
+            yield from self._location.attempt("read", read).splitlines(keepends=True)
 
     def start(self) -> None:
         """An empty first part shows that the store takes writes, before any work depends on that."""
         if not self._numbers:
             self._save()
 
-    def write(self, row: bytes) -> None:
-        self._unsaved += row
+    def write(self, result: bytes) -> None:
+        self._unsaved += result
         if len(self._unsaved) >= _PART_BYTES:
             self._save()
 
@@ -130,9 +129,6 @@ class PartsOutput:
 
     def _path(self, number: int) -> str:
         return f"{self._folder}/part-{number:08}.jsonl"
-
-    def _read(self, number: int) -> bytes:
-        return self._location.attempt("read", lambda: self._location.fs.cat_file(self._path(number)))
 
     def _save(self) -> None:
         data, self._unsaved = bytes(self._unsaved), bytearray()

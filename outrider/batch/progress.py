@@ -6,40 +6,40 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from outrider.batch.rows import RowMetadata
+from outrider.batch.results import ResultMetadata
 
 _LOG_SECONDS = 10  # between updates, when they go to a log
 
 
 @dataclass
 class Tally:
-    """Of all rows in the output, whichever run wrote them."""
+    """Of all results in the output, whichever run wrote them."""
 
-    num_rows: int = 0
+    num_results: int = 0
     num_failed: int = 0
     num_cut_off: int = 0
     first_error: str | None = None
 
-    def add(self, stamp: RowMetadata) -> None:
-        self.num_rows += 1
-        self.num_failed += stamp.error is not None
-        self.num_cut_off += stamp.is_cut_off
-        self.first_error = self.first_error or stamp.error
+    def add(self, metadata: ResultMetadata) -> None:
+        self.num_results += 1
+        self.num_failed += metadata.error is not None
+        self.num_cut_off += metadata.is_cut_off
+        self.first_error = self.first_error or metadata.error
 
 
 class Progress:
     def __init__(self, num_lines: int, tally: Tally) -> None:
         self._tally = tally
-        self._num_resumed = tally.num_rows
+        self._num_resumed = tally.num_results
         self._num_prompt_tokens = self._num_generated_tokens = 0
         self._started = time.monotonic()
         interval = 0.2 if sys.stderr.isatty() else _LOG_SECONDS
-        self._bar = tqdm(total=num_lines, initial=tally.num_rows, unit=" requests", mininterval=interval, miniters=0)
+        self._bar = tqdm(total=num_lines, initial=tally.num_results, unit=" requests", mininterval=interval, miniters=0)
 
-    def count(self, stamp: RowMetadata) -> None:
-        self._tally.add(stamp)
-        self._num_prompt_tokens += stamp.num_prompt_tokens
-        self._num_generated_tokens += stamp.num_generated_tokens
+    def count(self, metadata: ResultMetadata) -> None:
+        self._tally.add(metadata)
+        self._num_prompt_tokens += metadata.num_prompt_tokens
+        self._num_generated_tokens += metadata.num_generated_tokens
         self._bar.update()
 
     def tick(self) -> None:
@@ -56,7 +56,7 @@ class Progress:
         cut_off = f" {tally.num_cut_off} were cut off at their length limit." if tally.num_cut_off else ""
         first_error = f"\nThe first failure is at {tally.first_error}" if tally.first_error else ""
         return (
-            f"{tally.num_rows} requests{resumed}: {tally.num_rows - tally.num_failed} succeeded, "
+            f"{tally.num_results} requests{resumed}: {tally.num_results - tally.num_failed} succeeded, "
             f"{tally.num_failed} failed.{cut_off} "
             f"Read {self._num_prompt_tokens} tokens and generated {self._num_generated_tokens} "
             f"in {time.monotonic() - self._started:.1f} s, {self._rate():.1f} tokens/s.{first_error}"

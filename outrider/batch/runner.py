@@ -26,9 +26,9 @@ class Runner:
         self._defaults = defaults
         self._report = report
         self._tick = tick
-        # As many wait as run, so a freed slot never waits for the next line.
-        self._room = max(2 * handle.info.config["max_num_seqs"], _MIN_WINDOW)
-        self._has_room = asyncio.Event()
+        # Twice what can run, so that the scheduler always has requests waiting.
+        self._free_slots = max(2 * handle.info.config["max_num_seqs"], _MIN_WINDOW)
+        self._slot_freed = asyncio.Event()
 
     async def run(self, lines: Iterable[Line]) -> None:
         try:
@@ -36,11 +36,11 @@ class Runner:
                 ticking = background.create_task(self._keep_ticking())
                 async with asyncio.TaskGroup() as running:
                     for line in lines:
-                        running.create_task(self._answer(line))
-                        await asyncio.sleep(0)  # the task takes its room
-                        while self._room <= 0:
-                            self._has_room.clear()
-                            await self._has_room.wait()
+                        running.create_task(self._run_line(line))
+                        await asyncio.sleep(0)  # lets the task take its slots
+                        while self._free_slots <= 0:
+                            self._slot_freed.clear()
+                            await self._slot_freed.wait()
                 ticking.cancel()
         except ExceptionGroup as group:
             first: Exception = group
@@ -53,31 +53,31 @@ class Runner:
             await asyncio.sleep(1)
             self._tick()
 
-    async def _answer(self, line: Line) -> None:
+    async def _run_line(self, line: Line) -> None:
         custom_id = None
         try:
             custom_id, fields = identify(line)
             path, body = request_of(fields)
             prepare = functools.partial(HANDLERS[path], self._handle, body, self._defaults)
-            exchange = prepare()
+            handler = prepare()
         except Exception as error:
             refusal = ApiError.of(error)
             if refusal.status == 500:
                 logger.exception("line %d could not be prepared", line.number)
             self._report(line, custom_id, refusal)
             return
-        self._room -= exchange.num_choices
-        result = await self._reply(exchange, prepare)
-        self._report(line, custom_id, result)
-        self._room += exchange.num_choices
-        self._has_room.set()
+        self._free_slots -= handler.num_choices
+        reply = await self._reply(handler, prepare)
+        self._report(line, custom_id, reply)
+        self._free_slots += handler.num_choices
+        self._slot_freed.set()
 
-    async def _reply(self, exchange: RequestHandler, prepare_again: Callable[[], RequestHandler]) -> Json | ApiError:
-        """A row is final, so a full queue or a lost service, which are not the line's fault, must not become one."""
+    async def _reply(self, handler: RequestHandler, prepare_again: Callable[[], RequestHandler]) -> Json | ApiError:
+        """A result is final, so a full queue or a lost service, which are not the line's fault, must not become one."""
         num_failures = 0
         while True:
             try:
-                return await exchange.reply()
+                return await handler.reply()
             except ApiError as error:
                 if error.code == "service":
                     status = await asyncio.to_thread(self._handle.status)  # raises if the service is gone
@@ -86,4 +86,4 @@ class Runner:
                 if error.code not in ("service", "overloaded") or num_failures == _MAX_ATTEMPTS:
                     return error
             await asyncio.sleep(_RETRY_SECONDS)
-            exchange = prepare_again()
+            handler = prepare_again()

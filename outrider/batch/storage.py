@@ -33,7 +33,7 @@ class Location:
     def attempt[T](self, verb: str, action: Callable[[], T]) -> T:
         """`action` must not ask fsspec's `exists`, `isfile`, `find` or `walk`, which take any error for absence."""
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
+            retry=tenacity.retry_if_exception(_is_transient),
             stop=tenacity.stop_after_attempt(1 if self.is_local else _MAX_ATTEMPTS),
             wait=tenacity.wait_exponential(multiplier=0.5, max=30),
             before=lambda _: self.fs.invalidate_cache(),
@@ -61,7 +61,7 @@ def _cause_of(error: BaseException) -> BaseException:
     return error
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Each store has its own error types, so all are retried but those known to be permanent."""
     error = _cause_of(error)
     if isinstance(error, aiohttp.ClientResponseError):

@@ -18,14 +18,13 @@ def figures_of(run: Run) -> Json:
     for key in ("decode_tokens_per_second", "prompt_tokens_per_second"):
         speeds = [task[key] for task in tasks.values() if task[key]]
         overall[key] = statistics.geometric_mean(speeds) if speeds else None
+    details = [reply.usage.get("prompt_tokens_details") or {} for reply in replies]
     return {
         "concurrency": run.concurrency,
         "tokens_per_second": _count(replies, "completion_tokens") / run.seconds,
         "tasks": tasks,
         "overall": overall,
-        "cached_tokens": sum(
-            (reply.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0 for reply in replies
-        ),
+        "cached_tokens": sum(each.get("cached_tokens") or 0 for each in details),
         "errors": [reply.error for reply in run.replies if reply.error],
         **_speculation(run.counters),
     }

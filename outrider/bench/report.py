@@ -40,19 +40,15 @@ def print_run(run: Json) -> None:
 
 def draw_chart(report: Json, path: Path) -> None:
     runs, first = report["runs"], report["runs"][0]
-    panels = [
-        (
-            f"Decode tokens/s, {first['concurrency']} at a time",
-            {t: x["decode_tokens_per_second"] or 0 for t, x in first["tasks"].items()},
-        ),
-        ("End-to-end tokens/s, by concurrency", {str(run["concurrency"]): run["tokens_per_second"] for run in runs}),
-        (
-            "Drafts accepted up to a position, %",
-            {str(i): 100 * x for i, x in enumerate(first["acceptance_by_position"][:12], 1)},
-        ),
-        ("A step, ms", first["step_ms"]),
-    ]
-    panels = [(title, bars) for title, bars in panels if bars]
+    decode_speeds = {task: speeds["decode_tokens_per_second"] or 0 for task, speeds in first["tasks"].items()}
+    acceptance = {str(position): 100 * rate for position, rate in enumerate(first["acceptance_by_position"][:12], 1)}
+    bars_by_title = {
+        f"Decode tokens/s, {first['concurrency']} at a time": decode_speeds,
+        "End-to-end tokens/s, by concurrency": {str(run["concurrency"]): run["tokens_per_second"] for run in runs},
+        "Drafts accepted up to a position, %": acceptance,
+        "A step, ms": first["step_ms"],
+    }
+    panels = [(title, bars) for title, bars in bars_by_title.items() if bars]
     figure = Figure(figsize=(4.5 * len(panels), 3.5), layout="constrained")
     figure.suptitle(report["model"], parse_math=False)
     for axes, (title, bars) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):

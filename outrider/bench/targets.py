@@ -22,7 +22,7 @@ class Target(Protocol):
         """Returns the model's name."""
 
     def stream(self, job: Job) -> AsyncIterator[Json]:
-        """No request may profit from a cache that another filled."""
+        """No request may hit the prefix cache."""
 
     async def metrics(self) -> str: ...
 
@@ -68,21 +68,17 @@ class ServerTarget:
         if "cache_salt" in self._fields:
             body["cache_salt"] = uuid.uuid4().hex
         try:
-            async for chunk in self._chunks(job.path, body):
-                yield chunk
+            async with self._session.post(self._root + job.path, json=body) as response:
+                if not response.ok:
+                    raise ServiceError(f"status {response.status}: {(await response.text())[:500]!r}")
+                async for line in response.content:
+                    if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                        chunk = json.loads(data)
+                        if "error" in chunk:
+                            raise ServiceError(repr(chunk["error"])[:500])
+                        yield chunk
         except aiohttp.ClientError as error:  # one broken connection must not cost the run its other figures
             raise ServiceError(f"the connection failed: {error}") from None
-
-    async def _chunks(self, path: str, body: Json) -> AsyncIterator[Json]:
-        async with self._session.post(self._root + path, json=body) as response:
-            if not response.ok:
-                raise ServiceError(f"status {response.status}: {(await response.text())[:500]!r}")
-            async for line in response.content:
-                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                    chunk = json.loads(data)
-                    if "error" in chunk:
-                        raise ServiceError(repr(chunk["error"])[:500])
-                    yield chunk
 
     async def metrics(self) -> str:
         async with self._session.get(f"{self._root}/metrics") as response:

@@ -20,7 +20,7 @@ Counters = Counter[tuple[str, str]]  # by metric name, and the position, source 
 @dataclass
 class Reply:
     task: str
-    arrivals: list[float] = field(default_factory=list)  # of the chunks with text, in seconds since asking
+    arrivals: list[float] = field(default_factory=list)  # of the chunks with text, in seconds from the start
     seconds: float = 0.0
     usage: Json = field(default_factory=dict)
     error: str | None = None
@@ -36,14 +36,13 @@ class Run:
 
 async def warm_up(target: Target, jobs: list[Job]) -> str:
     """With a prompt of its own, and a grammar if any request has one. Returns the model's name."""
-    ask = (
-        {"messages": [{"role": "user", "content": "Count to ten."}]} if jobs[0].path == CHAT_PATH else {"prompt": "1 2"}
-    )
-    job = Job("", jobs[0].path, ask | {"max_tokens": 16})
+    path = jobs[0].path
+    body = {"messages": [{"role": "user", "content": "Count to ten."}]} if path == CHAT_PATH else {"prompt": "1 2"}
+    job = Job("", path, body | {"max_tokens": 16})
     name = await target.prepare(job)
-    await _ask(target, job)
+    await _time_request(target, job)
     if any("response_format" in job.body for job in jobs):
-        await _ask(target, Job("", job.path, job.body | {"response_format": {"type": "json_object"}}))
+        await _time_request(target, Job("", job.path, job.body | {"response_format": {"type": "json_object"}}))
     return name
 
 
@@ -51,19 +50,19 @@ async def run(target: Target, jobs: list[Job], concurrency: int) -> Run:
     before, slots = await _counters(target), asyncio.Semaphore(concurrency)
     with tqdm(total=len(jobs), desc=f"{concurrency} at a time", unit="request", disable=None, leave=False) as bar:
 
-        async def ask(job: Job) -> Reply:
+        async def run_one(job: Job) -> Reply:
             async with slots:
-                reply = await _ask(target, job)
+                reply = await _time_request(target, job)
             bar.update()
             return reply
 
         started = time.perf_counter()
-        replies = await asyncio.gather(*map(ask, jobs))
+        replies = await asyncio.gather(*map(run_one, jobs))
         seconds = time.perf_counter() - started
     return Run(concurrency, replies, seconds, await _counters(target) - before)
 
 
-async def _ask(target: Target, job: Job) -> Reply:
+async def _time_request(target: Target, job: Job) -> Reply:
     reply, started = Reply(job.task), time.perf_counter()
     try:
         async for chunk in target.stream(job):

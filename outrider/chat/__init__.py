@@ -1,4 +1,4 @@
-"""Chat templating, tool calls and reasoning, shared by every way in."""
+"""Chat templating, tool calls and reasoning, shared by the Python API, the server and batch jobs."""
 
 from outrider.chat.reader import ReplyReader
 from outrider.chat.reasoning import reasoning_in

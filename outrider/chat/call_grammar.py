@@ -1,4 +1,4 @@
-"""Which calls a reply may hold, and the xgrammar structural tag that holds it to them."""
+"""Which calls a reply may hold, and the xgrammar structural tag that enforces that."""
 
 import json
 import re
@@ -63,8 +63,9 @@ class CallGrammar:
         )
 
     def _calls(self, openings: tuple[str, ...]) -> JsonObject:
+        endings = list(self.format.endings)
         tags = [
-            {"type": "tag", "begin": self.format.head(name), "content": _json(schema), "end": list(self.format.endings)}
+            {"type": "tag", "begin": self.format.prefix(name), "content": _json(schema), "end": endings}
             for name, schema in self.schemas.items()
         ]
         calls = {

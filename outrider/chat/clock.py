@@ -1,10 +1,10 @@
-"""Stops the clock that a template reads through `strftime_now`."""
+"""Pins the date that a template reads through `strftime_now`."""
 
 from datetime import datetime
 
 from outrider.chat.request import JsonObject
 
-# transformers lets only plain data into a template, so a macro hides its function. The last newline is trimmed.
+# transformers lets only plain data into a template, so a macro shadows its function. The last newline is trimmed.
 PINNED_CLOCK = (
     "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
     "{% for code, value in pinned_clock %}{% set date.text = date.text.replace(code, value) %}{% endfor %}"

@@ -24,7 +24,6 @@ class Escaper:
     """Writes characters as digits, which `tojson`, `string`, `trim` and `upper` all leave alone."""
 
     def __init__(self, starts: str, characters: list[str], inputs: str) -> None:
-
         self._mark, digest = "", hashlib.blake2b(inputs.encode()).digest()
         while self._mark in inputs:
             digest = hashlib.blake2b(digest).digest()

@@ -39,27 +39,18 @@ def with_tools_described(
 def with_results_as_text(messages: list[JsonObject]) -> list[JsonObject]:
     turns: list[tuple[JsonObject, list[str]]] = []
     follows_result = False
-    for original in messages:
-        message = _result_as_text(original)
+    for message in messages:
+        if is_result := message["role"] == "tool":
+            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
         if follows_result and message["role"] == "user":  # many templates insist that roles alternate
             turns[-1][1].append(message["content"])
         else:
             turns.append((message, [message["content"]]))
-        follows_result = original["role"] == "tool"
+        follows_result = is_result
     return [message | {"content": "\n".join(contents)} for message, contents in turns]
 
 
-def with_calls_as_text(messages: list[JsonObject]) -> list[JsonObject]:
-    return list(map(_calls_as_text, messages))
-
-
-def _result_as_text(message: JsonObject) -> JsonObject:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    return message
-
-
-def _calls_as_text(message: JsonObject) -> JsonObject:
+def with_calls_as_text(message: JsonObject) -> JsonObject:
     if "tool_calls" in message:
         message = dict(message)
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.pop("tool_calls")]

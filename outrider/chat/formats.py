@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class CallFormat:
-    """Calls are `opening call (separator call)* closing`, where a call is `head(name) arguments ending`."""
+    """Calls are `opening call (separator call)* closing`, where a call is `prefix(name) arguments ending`."""
 
-    marker: str  # starts the calls, wherever it stands in a reply
+    marker: str  # starts the calls, anywhere in a reply
     openings: tuple[str, ...]  # the usual one first; an empty one counts only at the start of a reply
     before_name: str
     after_name: str
@@ -17,7 +17,7 @@ class CallFormat:
     separator: str
     closing: str = ""
 
-    def head(self, name: str) -> str:
+    def prefix(self, name: str) -> str:
         return self.before_name + name + self.after_name
 
     def uses(self, token: str) -> bool:
@@ -26,7 +26,7 @@ class CallFormat:
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         """The text of (name, arguments) pairs, as the model would write it."""
-        written = (self.head(name) + arguments + self.endings[0] for name, arguments in calls)
+        written = (self.prefix(name) + arguments + self.endings[0] for name, arguments in calls)
         return self.openings[0] + self.separator.join(written) + self.closing
 
 

@@ -45,9 +45,8 @@ class _TokenizerFile(msgspec.Struct):
 class ChatRenderer:
     def __init__(self, model_info: ModelInfo) -> None:
         self._model_info = model_info
-        self._templates = {
-            name: ChatTemplate(text, model_info.special_tokens) for name, text in model_info.chat_templates.items()
-        }
+        tokens = model_info.special_tokens
+        self._templates = {name: ChatTemplate(text, tokens) for name, text in model_info.chat_templates.items()}
 
     def render(self, chat: Chat, params: SamplingParams) -> RenderedChat:
         schemas = callable_schemas(chat)
@@ -71,11 +70,11 @@ class ChatRenderer:
         if params.skip_special_tokens and (needed := self._special_markers(reasoning, call_format)):
             params.skip_special_tokens = False
             hidden_tokens = self._special_tokens - needed
-        syntax = reply_syntax(reasoning, call_format, tuple(schemas), hidden_tokens, answer is not None)
+        syntax = reply_syntax(reasoning, call_format, tuple(schemas), hidden_tokens, answer_is_constrained=bool(answer))
         return RenderedChat(text, params, syntax)
 
     def without_forged_tokens(self, chat: Chat, tokens: list[int]) -> list[int]:
-        """Given the tokens of the rendered text, the prompt's: control tokens that the caller spelled out are text."""
+        """Encodes the prompt again if the caller's text spelled a control token, so that it stays ordinary text."""
         inputs = repr((chat.messages, chat.tools, chat.chat_template_kwargs))
         return self._control_tokens.without_forged(tokens, inputs, partial(self._template_for(chat).prompt_of, chat))
 

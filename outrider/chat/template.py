@@ -15,20 +15,18 @@ from outrider.chat.request import Chat, JsonObject
 from outrider.errors import InvalidRequestError
 from outrider.text.reasoning import THINK_END, THINK_START
 
-_RESERVED_VARIABLES = frozenset(
-    {
-        "add_generation_prompt",
-        "chat_template",
-        "continue_final_message",
-        "conversation",
-        "conversations",
-        "messages",
-        "pinned_clock",
-        "return_assistant_tokens_mask",
-        "tokenize",
-        "tools",
-    }
-)
+_RESERVED_VARIABLES = {
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "conversation",
+    "conversations",
+    "messages",
+    "pinned_clock",
+    "return_assistant_tokens_mask",
+    "tokenize",
+    "tools",
+}
 
 # A model writes these in its own turn, and templates look for them there.
 _REPLY_MARKER = re.compile(f"({THINK_START}|{THINK_END}|</?tool_call>)")
@@ -57,17 +55,15 @@ class ChatTemplate:
         self._shows_later = cache(self._try_later)
 
     def prompt_of(self, chat: Chat, escaper: Escaper | None = None) -> str:
-        """The template shows all that it can, and the rest is written into the messages."""
+        """Tools, calls and results that the template would drop are written into the messages as text."""
         variables = chat.chat_template_kwargs or {}
         if reserved := variables.keys() & (_RESERVED_VARIABLES | self._special_tokens.keys()):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
-        messages, tools = (
-            with_instructions_merged(chat.messages, self._names("developer"), self._shows_later),
-            chat.tools,
-        )
+        messages = with_instructions_merged(chat.messages, self._names("developer"), self._shows_later)
+        tools = chat.tools
         # A prompt must not teach a format in which the reply's calls could not be read.
-        is_foreign = bool(tools) and self._has_unread_format
-        writes_calls = self._shows_calls and not is_foreign
+        is_unsupported = bool(tools) and self._has_unsupported_format
+        writes_calls = self._shows_calls and not is_unsupported
         if writes_calls:
             messages = list(map(self._as_templates_expect, messages))
         if escaper:
@@ -76,10 +72,10 @@ class ChatTemplate:
         if chat.current_date:
             variables = variables | clock_variables(chat.current_date)
         if not writes_calls:
-            messages = with_calls_as_text(messages)
-        if is_foreign or not self._shows_results:
+            messages = list(map(with_calls_as_text, messages))
+        if is_unsupported or not self._shows_results:
             messages = with_results_as_text(messages)
-        if tools and (is_foreign or not self._shows_tools):
+        if tools and (is_unsupported or not self._shows_tools):
             may_call = chat.tool_choice != "none"
             messages, tools = with_tools_described(messages, tools, self._default_system(variables), may_call), None
         return self._render(
@@ -137,11 +133,11 @@ class ChatTemplate:
         """None unless the template shows calls in a format that we read."""
         # Mistral writes an id into histories, but not into replies.
         shown = re.sub(r"\[CALL_ID\]\w+", "", _without_blanks(self._one_call))
-        heads = {_without_blanks(format_.openings[0] + format_.head("trial_call_0")): format_ for format_ in FORMATS}
-        return next((format_ for head, format_ in heads.items() if head in shown), None)
+        prefixes = {_without_blanks(each.openings[0] + each.prefix("trial_call_0")): each for each in FORMATS}
+        return next((format_ for prefix, format_ in prefixes.items() if prefix in shown), None)
 
     @cached_property
-    def _has_unread_format(self) -> bool:
+    def _has_unsupported_format(self) -> bool:
         """A template that shows no calls may give its model's format away by its tokens, as LFM2's does."""
         has_tool_tokens = re.search("<[|\uff5c]tool", self.source) and HERMES.marker not in self.source
         return not self._own_format and bool(self._shows_calls or has_tool_tokens)
@@ -163,8 +159,8 @@ class ChatTemplate:
         if not (without.startswith(before) and without[len(before) :].endswith(after)):
             return ""
         default = without.removeprefix(before).removesuffix(after)
-        fed_back = self._trial([_TRIAL_SYSTEM | {"content": default}, _TRIAL_QUESTION], **variables)
-        return default if not default or fed_back == without else None
+        with_default = self._trial([_TRIAL_SYSTEM | {"content": default}, _TRIAL_QUESTION], **variables)
+        return default if not default or with_default == without else None
 
     def _trial_with_calls(self, num_calls: int, id_prefix: str = "trialid") -> str:
         ids = [f"{id_prefix}{index:02}" for index in range(num_calls)]

@@ -42,12 +42,12 @@ def batch(
         try:
             summary = job.run(handle)
         except ServiceError as error:
-            raise ServiceError(f"{error}. Finished rows are kept, and the same command resumes the job") from None
+            raise ServiceError(f"{error}. Finished results are kept, and the same command resumes the job") from None
     print(f"{summary}\nOutput: {output_url}", file=sys.stderr)
 
 
 def _leave(signal_number: int, _frame: object) -> None:
-    """Exits between tasks rather than inside one, so that the job closes and saves its last rows."""
+    """Exits between tasks rather than inside one, so that the job closes and saves its last results."""
     try:
         asyncio.get_running_loop().call_soon_threadsafe(sys.exit, 128 + signal_number)
     except RuntimeError:

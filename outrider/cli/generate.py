@@ -3,6 +3,7 @@
 import sys
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from outrider.cli.options import with_config, with_fields
@@ -24,9 +25,8 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole output as JSON, logprobs included.")] = False,
 ) -> None:
     """Answer one prompt."""
-    import msgspec
-
-    from outrider import LLM, Chat
+    from outrider.chat import Chat
+    from outrider.llm import LLM
 
     min_tokens = SamplingParams.model_validate({"max_tokens": None} | sampling).min_tokens  # fails before any loading
     sampling.setdefault("max_tokens", max(_DEFAULT_MAX_TOKENS, min_tokens))
@@ -34,12 +34,12 @@ def generate(
     with LLM(config) as llm:
         is_chat = bool(llm.info.model_info.chat_templates) and not raw
         request = Chat(messages=[{"role": "user", "content": text}]) if is_chat else text
-        generation = llm.input_processor.prepare(request, llm.input_processor.default_params(**sampling))
-        for _, delta in llm.run([generation]):
+        prepared = llm.input_processor.prepare(request, llm.input_processor.default_params(**sampling))
+        for _, delta in llm.run([prepared]):
             if delta.index == 0 and not as_json:
                 print(delta.reasoning, end="", file=sys.stderr, flush=True)
                 print(delta.text, end="\n" if delta.finish_reason else "", flush=True)
-    output = generation.output
+    output = prepared.output
     if as_json:
         print(msgspec.json.encode(output).decode())
     else:

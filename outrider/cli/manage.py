@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from outrider.errors import OutriderError
+
 Address = Annotated[str | None, typer.Option(help="The Ray cluster.", show_default="RAY_ADDRESS, or this machine's")]
 
 
@@ -15,7 +17,6 @@ def status(
 ) -> None:
     """Show a service's actors, queue, cache use and acceptance."""
     from outrider.cluster import remote
-    from outrider.errors import OutriderError
     from outrider.llm import connect
 
     names = [name] if name else remote.list_names(address)
@@ -53,8 +54,8 @@ def _show(report: dict[str, Any]) -> None:
     lines = [
         f"Requests:   {requests['running']} running, {requests['waiting']} waiting",
         f"Cache:      {_share(cache['used_blocks'], cache['blocks'])} blocks in use",
-        f"Tokens:     {totals['prompt_tokens']} read, {totals['generation_tokens']} generated",
-        f"Acceptance: {_share(drafts['accepted_tokens'], drafts['draft_tokens'])} drafted tokens",
+        f"Tokens:     {totals['prompt_tokens']} prompt, {totals['generation_tokens']} generated",
+        f"Acceptance: {_share(drafts['accepted_tokens'], drafts['draft_tokens'])} draft tokens",
         *(f"  {source}: {_share(of['accepted'], of['drafted'])}" for source, of in drafts["by_source"].items()),
     ]
     console = Console(markup=False, highlight=False, emoji=False)

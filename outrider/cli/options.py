@@ -88,20 +88,14 @@ def with_model_options(command: Command) -> Command:
 
 
 def _config_flags(model_is_optional: bool) -> list[inspect.Parameter]:
-    panel = "Model"
     model = _keyword("model", Annotated[str | None, typer.Argument(help=Config.model_fields["model"].description)])
+    draft = typer.Option(help="A draft model.", metavar="MODEL", rich_help_panel="Model")
+    config_file = typer.Option("--config", help="A YAML file of these options.", rich_help_panel="Model")
     return [
         model if model_is_optional else model.replace(default=inspect.Parameter.empty),
-        _keyword(
-            "draft", Annotated[str | None, typer.Option(help="A draft model.", metavar="MODEL", rich_help_panel=panel)]
-        ),
-        _keyword(
-            "config_file",
-            Annotated[
-                Path | None, typer.Option("--config", help="A YAML file of these options.", rich_help_panel=panel)
-            ],
-        ),
-        *(_flag(name, field, panel) for name, field in Config.model_fields.items() if name != "model"),
+        _keyword("draft", Annotated[str | None, draft]),
+        _keyword("config_file", Annotated[Path | None, config_file]),
+        *(_flag(name, field, "Model") for name, field in Config.model_fields.items() if name != "model"),
     ]
 
 

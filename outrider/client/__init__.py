@@ -1,1 +1,1 @@
-"""The client handle, and the one request path that every way in shares."""
+"""The client handle, through which the Python API, the server and batch jobs all send requests."""

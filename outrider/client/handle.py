@@ -17,11 +17,11 @@ from tokenizers import Tokenizer
 from tqdm.auto import tqdm
 
 from outrider.chat import Chat
-from outrider.client.call import Arrival, Call
 from outrider.client.connection import Connect, Connection
-from outrider.client.generation import Generation
 from outrider.client.input_processor import InputProcessor, Prompt
+from outrider.client.prepared_request import PreparedRequest
 from outrider.client.router import ResponseRouter
+from outrider.client.submitter import Arrival, Submitter
 from outrider.errors import Failure, InvalidRequestError, ServiceError, describe_invalid
 from outrider.outputs import Delta, RequestOutput
 from outrider.protocol import messages as m
@@ -86,20 +86,24 @@ class Handle:
         priority: int | Sequence[int] = 0,
     ) -> list[RequestOutput]:
         """An invalid prompt raises before any work starts. A request that fails later has an `error`."""
-        generations = self._prepare_all(prompts, sampling_params, priority)
-        with _Progress(generations, use_tqdm) as progress:
-            for request, delta in self.run(generations):
-                progress.note(request, delta)
-        return _outputs(generations)
+        requests = self._prepare_all(prompts, sampling_params, priority)
+        num_tokens = 0
+        with _Bar(total=len(requests), desc="Generating", unit="prompt", disable=not use_tqdm, miniters=0) as bar:
+            for index, delta in self.run(requests):
+                num_tokens += len(delta.token_ids)
+                if use_tqdm:
+                    rate = num_tokens / max(bar.format_dict["elapsed"], 1e-6)
+                    bar.set_postfix_str(f"{rate:.1f} tokens/s", refresh=False)
+                    bar.update(int(requests[index].output.finished))
+        return _outputs(requests)
 
     async def agenerate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, priority: int | Sequence[int] = 0
     ) -> list[RequestOutput]:
-        generations = await asyncio.to_thread(self._prepare_all, prompts, sampling_params, priority)
-        async with contextlib.aclosing(self.arun(generations)) as deltas:
-            async for _ in deltas:
-                pass
-        return _outputs(generations)
+        requests = await asyncio.to_thread(self._prepare_all, prompts, sampling_params, priority)
+        async for _ in self.arun(requests):
+            pass
+        return _outputs(requests)
 
     def chat(
         self, messages: Messages, sampling_params: Params = None, *, use_tqdm: bool = True, **options: Any
@@ -110,7 +114,7 @@ class Handle:
     async def achat(self, messages: Messages, sampling_params: Params = None, **options: Any) -> list[RequestOutput]:
         return await self.agenerate(_chats(messages, options), sampling_params)
 
-    # Streams. Leaving one cancels its requests.
+    # Streamed replies. Leaving one cancels its requests.
 
     def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Generator[Delta]:
         """A reply that breaks its constraint ends in a delta with an `error`. Any other failure raises."""
@@ -119,26 +123,26 @@ class Handle:
                 yield _unless_failed(delta)
 
     async def astream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> AsyncGenerator[Delta]:
-        generation = await asyncio.to_thread(self.input_processor.prepare, prompt, sampling_params)
-        async with contextlib.aclosing(self.arun([generation])) as deltas:
+        request = await asyncio.to_thread(self.input_processor.prepare, prompt, sampling_params)
+        async with contextlib.aclosing(self.arun([request])) as deltas:
             async for _, delta in deltas:
                 yield _unless_failed(delta)
 
-    def run(self, generations: Sequence[Generation]) -> Generator[tuple[int, Delta]]:
+    def run(self, requests: Sequence[PreparedRequest]) -> Generator[tuple[int, Delta]]:
         """The deltas of prepared requests, each with its request's index. Failures come as deltas too."""
         self._check_open()
         arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
-        with Call(generations, self._connection, self._router, arrivals.put) as call:
-            while call.is_running:
-                yield from call.absorb(arrivals.get())
+        with Submitter(requests, self._connection, self._router, arrivals.put) as submitter:
+            while submitter.is_running:
+                yield from submitter.on_arrival(arrivals.get())
 
-    async def arun(self, generations: Sequence[Generation]) -> AsyncGenerator[tuple[int, Delta]]:
+    async def arun(self, requests: Sequence[PreparedRequest]) -> AsyncGenerator[tuple[int, Delta]]:
         self._check_open()
         arrivals: asyncio.Queue[Arrival] = asyncio.Queue()
         notify = functools.partial(_put_from_thread, asyncio.get_running_loop(), arrivals)
-        with Call(generations, self._connection, self._router, notify) as call:
-            while call.is_running:
-                for item in call.absorb(await arrivals.get()):
+        with Submitter(requests, self._connection, self._router, notify) as submitter:
+            while submitter.is_running:
+                for item in submitter.on_arrival(await arrivals.get()):
                     yield item
 
     def _query_status(self, timeout: float | None) -> m.Progress | m.StatusReply:
@@ -155,20 +159,18 @@ class Handle:
         if not self._finalizer.alive:
             raise ServiceError("this handle is closed")
 
-    def _prepare_all(self, prompts: Any, params: Any, priority: Any) -> list[Generation]:
+    def _prepare_all(self, prompts: Any, params: Any, priority: Any) -> list[PreparedRequest]:
         if isinstance(prompts, str | Mapping | Chat):
             prompts = [prompts]
         prompts = list(prompts)
-        rows = zip(
-            prompts, _each("sampling_params", params, prompts), _each("priority", priority, prompts), strict=True
-        )
-        generations = []
-        for index, row in enumerate(rows):
+        params, priority = _each("sampling_params", params, prompts), _each("priority", priority, prompts)
+        requests = []
+        for index, prompt in enumerate(prompts):
             try:
-                generations.append(self.input_processor.prepare(*row))
+                requests.append(self.input_processor.prepare(prompt, params[index], priority[index]))
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
-        return generations
+        return requests
 
 
 def _close(connection: Connection, router: ResponseRouter) -> None:
@@ -205,37 +207,20 @@ def _unless_failed(delta: Delta) -> Delta:
     return delta
 
 
-def _outputs(generations: list[Generation]) -> list[RequestOutput]:
-    """Raises only if there is nothing to lose by it."""
-    samples = [sample for generation in generations for sample in generation.output.outputs]
+def _outputs(requests: list[PreparedRequest]) -> list[RequestOutput]:
+    """A failure raises only if no request gave a token, so that no finished work is lost."""
+    samples = [sample for request in requests for sample in request.output.outputs]
     if errors := [sample.error for sample in samples if sample.error]:
         if not any(sample.token_ids for sample in samples):
             raise errors[0].to_error()
         logger.warning(
             "%d of %d replies ended with an error. The first: %s", len(errors), len(samples), errors[0].message
         )
-    return [generation.output for generation in generations]
+    return [request.output for request in requests]
 
 
 class _Bar(tqdm):
-    pass
+    """Has its own lock, because tqdm's starts a process that lives as long as this one."""
 
 
-_Bar.set_lock(threading.RLock())  # tqdm's own lock starts a process that lives as long as this one
-
-
-class _Progress(contextlib.AbstractContextManager["_Progress"]):
-    def __init__(self, generations: list[Generation], is_shown: bool) -> None:
-        self._generations = generations
-        self._bar = _Bar(total=len(generations), desc="Generating", unit="prompt", disable=not is_shown, miniters=0)
-        self._num_tokens = 0
-
-    def __exit__(self, *_: object) -> None:
-        self._bar.close()
-
-    def note(self, request: int, delta: Delta) -> None:
-        self._num_tokens += len(delta.token_ids)
-        if not self._bar.disable:
-            rate = self._num_tokens / max(self._bar.format_dict["elapsed"], 1e-6)
-            self._bar.set_postfix_str(f"{rate:.1f} tokens/s", refresh=False)
-            self._bar.update(int(self._generations[request].output.finished))
+_Bar.set_lock(threading.RLock())

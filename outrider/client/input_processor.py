@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from outrider.chat import Chat, ChatRenderer, reasoning_in
 from outrider.client.connection import ServiceInfo
-from outrider.client.generation import Generation
+from outrider.client.prepared_request import PreparedRequest
 from outrider.errors import InvalidRequestError, PromptTooLongError
 from outrider.grammar.spec import make_spec
 from outrider.protocol import messages as m
@@ -60,16 +60,16 @@ class InputProcessor:
         return self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def tokenize_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Tries ever longer starts of a suspiciously long text, so that refusing it costs about a context's worth."""
+        """Tokenizes growing prefixes of a very long text, so that it is refused without being tokenized whole."""
         length = _SUSPECT_CHARACTERS_PER_TOKEN * self._model_info.max_model_len
         while length < len(text) <= self._max_prompt_length:
-            # A cut changes only the tokens near it, for which the second context leaves room.
+            # Cutting the text changes only the tokens near the cut, and the factor of 2 allows for those.
             if len(self.tokenize(text[:length])) > 2 * self._model_info.max_model_len:
                 raise self._too_long(f"{len(text)} characters")
             length *= 2
         return self.tokenize(text, add_special_tokens)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None, priority: int = 0) -> Generation:
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, priority: int = 0) -> PreparedRequest:
         params = self.default_params() if params is None else params
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}")
@@ -105,14 +105,14 @@ class InputProcessor:
             )
             for index in range(params.n)
         ]
-        return Generation(
-            text,
-            specs,
-            _wire_bytes(specs),
-            chat,
-            lambda token: self.vocabulary.text_of(token),
-            self._info.max_draft_size,
-            params.structured_outputs,
+        return PreparedRequest(
+            prompt=text,
+            specs=specs,
+            spec_bytes=_wire_bytes(specs),
+            chat=chat,
+            text_of=lambda token: self.vocabulary.text_of(token),  # the vocabulary is built on first use
+            max_draft_size=self._info.max_draft_size,
+            answer_class=params.structured_outputs.answer_class if params.structured_outputs else None,
         )
 
     def _read_raw(self, prompt: object) -> tuple[str | None, list[int], Any]:
@@ -145,23 +145,22 @@ class InputProcessor:
         check_encodable("a stop string or cache_salt", [*params.stop, salt or ""])
 
     def check_token_ids(self, name: str, tokens: Iterable[int]) -> None:
+        vocab_size = self._model_info.vocab_size
         for token in tokens:
-            if not 0 <= token < self._model_info.vocab_size:
-                raise InvalidRequestError(
-                    f"{name} has the token id {token}, outside 0 to {self._model_info.vocab_size - 1}"
-                )
+            if not 0 <= token < vocab_size:
+                raise InvalidRequestError(f"{name} has the token id {token}, outside 0 to {vocab_size - 1}")
 
     def _check_logprobs(self, params: SamplingParams, num_prompt_tokens: int, max_tokens: int) -> None:
-        num_rows = params.n * max_tokens if params.logprobs == ALL_LOGPROBS else 0
-        num_rows += num_prompt_tokens - 1 if params.prompt_logprobs == ALL_LOGPROBS else 0
-        if num_rows > (limit := _MAX_ALL_LOGPROBS // self._model_info.vocab_size):
+        num_tokens = params.n * max_tokens if params.logprobs == ALL_LOGPROBS else 0
+        num_tokens += num_prompt_tokens - 1 if params.prompt_logprobs == ALL_LOGPROBS else 0
+        if num_tokens > (limit := _MAX_ALL_LOGPROBS // self._model_info.vocab_size):
             raise InvalidRequestError(
                 f"logprobs of -1 cover the whole vocabulary, so a request can have them for at most {limit} tokens, "
-                f"not {num_rows}: lower max_tokens, or shorten the prompt"
+                f"not {num_tokens}: lower max_tokens, or shorten the prompt"
             )
 
     def _too_long(self, size: str) -> InvalidRequestError:
-        """LangChain and LiteLLM tell this error by its wording."""
+        """LangChain and LiteLLM recognize this error by its wording."""
         return PromptTooLongError(
             f"the prompt has {size}, and this model's maximum context length is {self._model_info.max_model_len} "
             "tokens, so the prompt is too long to leave room for a reply"
@@ -191,7 +190,7 @@ class InputProcessor:
 
 
 def _wire_bytes(specs: list[m.RequestSpec]) -> int:
-    """Of one sample, which travels whole. It checks types again, since lists in `SamplingParams` can be changed."""
+    """The size of one sample's spec. It checks types again, since lists in `SamplingParams` can be changed."""
     try:
         data = m.encode(specs[0])
         msgspec.msgpack.decode(data, type=m.RequestSpec)

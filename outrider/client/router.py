@@ -12,7 +12,7 @@ Sink = Callable[[m.Progress | m.StatusReply], None]
 class ResponseRouter:
     """Every id that is expected gets one last event, whatever becomes of the service.
 
-    It takes no lock, because a dropped stream's finalizer may call it in the middle of anything.
+    It takes no lock, because the finalizer of an abandoned generator may call it at any moment.
     """
 
     def __init__(self) -> None:

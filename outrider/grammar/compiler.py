@@ -1,4 +1,4 @@
-"""Compiles grammars and checks replies without ever making the caller wait."""
+"""Compiles grammars and checks replies in the background, so the caller never waits."""
 
 import threading
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor

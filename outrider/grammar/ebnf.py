@@ -30,7 +30,7 @@ class Rules:
     ) -> str:
         """The name of the rule for `key`. Its alternatives are built later, so rules may be recursive.
 
-        `before` is what always follows the rule. It lets xgrammar settle more of each mask while compiling.
+        `before` is what always follows the rule. It lets xgrammar precompute more of each mask while compiling.
         """
         if key not in self._names:
             name = self._names[key] = f"{self._prefix}{len(self._names)}"

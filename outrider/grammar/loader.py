@@ -8,6 +8,7 @@ xgrammar is imported when `compiler` is first read. That can take seconds, so ne
 
 import threading
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -63,7 +64,7 @@ def serialize(source: str, markers: set[int], num_compiled_bytes: int, cache_sal
 class GrammarLoader:
     """Thread-safe. The slow parts of loading release the GIL.
 
-    With `is_lazy`, loading is quick and the table for each place in a grammar is built by the first mask there.
+    With `is_lazy`, loading is quick and the table for each position in a grammar is built by the first mask there.
     """
 
     def __init__(
@@ -72,10 +73,8 @@ class GrammarLoader:
         self._vocabulary = vocabulary
         self._eos_token_ids = eos_token_ids
         self._is_lazy = is_lazy
-        self._load = cached(grammar_cache(cache_bytes), lock=threading.Lock())(self._deserialize)
-
-    def load(self, serialized: bytes) -> Grammar:
-        return self._load(serialized)
+        cache = cached(grammar_cache(cache_bytes), lock=threading.Lock())
+        self.load: Callable[[bytes], Grammar] = cache(self._deserialize)
 
     def compile(self, source: str, cache_salt: str | None) -> "xgrammar.CompiledGrammar":
         """A compiler caches grammars and single rules by their text alone, so a salted grammar gets a new one."""

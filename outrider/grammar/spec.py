@@ -69,17 +69,17 @@ def parse_structural_tag(source: str) -> dict[str, Any]:
     raise InvalidRequestError('structural_tag needs either "format", or "structures" and "triggers"')
 
 
-def json_parts(part: Any, place: str = "#/format") -> Iterator[tuple[dict[str, Any], "Document"]]:
+def json_parts(part: Any, pointer: str = "#/format") -> Iterator[tuple[dict[str, Any], "Document"]]:
     """Each `json_schema` format within a structural tag, with its schema."""
     from outrider.grammar.json_schema.schema import Document
 
     if isinstance(part, dict) and part.get("type") in ("json_schema", "qwen_xml_parameter"):
         if part["type"] != "json_schema" or part.get("style", "json") != "json" or part.get("excludes"):
-            raise InvalidRequestError(f'structural_tag at {place}: a schema needs the style "json" and no excludes')
-        yield part, Document(part.get("json_schema"), f"{place}/json_schema")
+            raise InvalidRequestError(f'structural_tag at {pointer}: a schema needs the style "json" and no excludes')
+        yield part, Document(part.get("json_schema"), f"{pointer}/json_schema")
     elif isinstance(part, dict | list):
         for key, child in part.items() if isinstance(part, dict) else enumerate(part):
-            yield from json_parts(child, f"{place}/{key}")
+            yield from json_parts(child, f"{pointer}/{key}")
 
 
 def _for_decoding(value: Any) -> Any:
@@ -111,11 +111,12 @@ def _checked_json_source(kind: Kind, source: str, _cache_salt: str | None) -> st
 
     try:
         value = json.loads(source, parse_constant=_refuse_constant)
+        is_too_deep = any(len(path) > MAX_DEPTH for path, _ in walk_json(value))
     except RecursionError:
-        raise InvalidRequestError(f"{kind} is nested deeper than the limit of {MAX_DEPTH}") from None
+        is_too_deep = True
     except ValueError as error:
         raise InvalidRequestError(f"{kind} is not valid JSON: {error}") from None
-    if any(len(path) > MAX_DEPTH for path, _ in walk_json(value)):
+    if is_too_deep:
         raise InvalidRequestError(f"{kind} is nested deeper than the limit of {MAX_DEPTH}")
     if kind == "structural_tag":
         outside_schemas = (part for path, part in walk_json(value) if {"json_schema", "schema"}.isdisjoint(path))

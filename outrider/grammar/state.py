@@ -1,4 +1,4 @@
-"""Where one reply stands in its grammar, and which tokens may come next."""
+"""One reply's position in its grammar, and which tokens may come next."""
 
 import operator
 import time
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     import xgrammar
 
 _ALL_ALLOWED = -1
-# Every stream waits while a grammar is matched, and an ambiguous one gets slower with each token. xgrammar counts none
-# of that work (its list of parser states stays short), so CPU time is the only measure.
+# Every request waits while a grammar is matched, and an ambiguous one gets slower with each token. xgrammar counts
+# none of that work (its list of parser states stays short), so CPU time is the only measure.
 SLOW_TOKEN_SECONDS = 0.05
 _MAX_SLOW_SECONDS = 0.5
 _MAX_DRAFTED_SECONDS = 0.002
@@ -24,7 +24,7 @@ _NUM_RETIMINGS = 2
 class GrammarState:
     """Not thread-safe. In a mask, token t is allowed if bit t % 32 of word t // 32 is set.
 
-    A path is a run of guesses after the committed tokens. The matcher stays at the last path asked about.
+    A path is a run of draft tokens after the committed tokens. The matcher stays at the last path asked about.
     """
 
     def __init__(
@@ -34,11 +34,11 @@ class GrammarState:
         self._admitted = admitted  # the mask of the tokens that this grammar may ever allow
         self._utf8 = utf8
         self._eos_token_ids = eos_token_ids
-        self._cursor: list[int] = []  # the guesses that the matcher holds, never an EOS
-        self._pending = [COMPLETE]  # after the committed tokens, and after each of those guesses
+        self._path: list[int] = []  # the draft tokens that the matcher holds, never an EOS
+        self._pending = [COMPLETE]  # after the committed tokens, and after each of those draft tokens
         self._has_ended = False
-        self._row_seconds = 0.0  # of the slowest of the last masks
-        self._mean_seconds = 0.0  # for a token, lately
+        self._mask_seconds = 0.0  # of the slowest of the last masks
+        self._mean_seconds = 0.0  # a moving average, per token
         self._slow_seconds = 0.0  # spent on slow tokens, less what quick ones have made up since
 
     @property
@@ -55,19 +55,19 @@ class GrammarState:
             raise ValueError(f"token {token} is not legal here")
         self._has_ended = token in self._eos_token_ids
         if not self._has_ended:
-            self._charge(token, self._row_seconds + time.thread_time() - started)
-        self._cursor.clear()
+            self._record_time(token, self._mask_seconds + time.thread_time() - started)
+        self._path.clear()
         del self._pending[:-1]
 
     def masks(self, draft: Draft) -> np.ndarray:
-        """int32 [len(draft) + 1, words]. A row after an illegal guess or an EOS allows everything."""
+        """int32 [len(draft) + 1, words]. A row after an illegal draft token or an EOS allows everything."""
         paths, times = draft.paths(), [time.thread_time()]
         masks = np.full((len(paths), len(self._admitted)), _ALL_ALLOWED, np.int32)
-        for row in sorted(range(len(paths)), key=paths.__getitem__):  # depth first, to accept each guess once
+        for row in sorted(range(len(paths)), key=paths.__getitem__):  # depth first, to match each token once
             if self._seek(paths[row]):
                 self._fill(masks[row])
             times.append(time.thread_time())
-        self._row_seconds = max(map(operator.sub, times[1:], times))
+        self._mask_seconds = max(map(operator.sub, times[1:], times))
         return masks
 
     def is_legal(self, path: tuple[int, ...]) -> bool:
@@ -85,8 +85,8 @@ class GrammarState:
         """The whole characters that must come next. Empty in the middle of a character."""
         return self._matcher.find_jump_forward_string().encode() if self._seek(path) else b""
 
-    def _charge(self, token: int, seconds: float) -> None:
-        """`seconds` may hold a pause or a guess's mask, so a token counts as slow only if it is so again and again."""
+    def _record_time(self, token: int, seconds: float) -> None:
+        """`seconds` may include a pause or a draft token's mask, so a slow token is timed again."""
         for _ in range(_NUM_RETIMINGS):
             if seconds > SLOW_TOKEN_SECONDS:
                 started = time.thread_time()
@@ -102,19 +102,19 @@ class GrammarState:
         if self._has_ended:
             return False
         num_shared = 0
-        for held, token in zip(self._cursor, path, strict=False):
+        for held, token in zip(self._path, path, strict=False):
             if held != token:
                 break
             num_shared += 1
-        if num_shared < len(self._cursor):
-            self._matcher.rollback(len(self._cursor) - num_shared)
-            del self._cursor[num_shared:], self._pending[num_shared + 1 :]
+        if num_shared < len(self._path):
+            self._matcher.rollback(len(self._path) - num_shared)
+            del self._path[num_shared:], self._pending[num_shared + 1 :]
         for token in path[num_shared:]:
             is_text = _allows(self._admitted, token) and token not in self._eos_token_ids
             pending = self._utf8.after(self._pending[-1], token) if is_text else None
             if not (pending and self._matcher.accept_token(token)):
                 return False
-            self._cursor.append(token)
+            self._path.append(token)
             self._pending.append(pending)
         return True
 

@@ -17,7 +17,7 @@ from outrider.server.access import AccessControl
 from outrider.server.bodies import Body, check_size, parse_object
 from outrider.server.endpoints import HANDLERS, detokenize, tokenize
 from outrider.server.errors import ApiError, Json, check_roles
-from outrider.server.handler import check_model
+from outrider.server.handler import parse_body
 from outrider.server.metrics import STATUS_TIMEOUT_SECONDS, Metrics
 from outrider.server.responses import HandlerResponse, error_response, json_response
 
@@ -44,9 +44,9 @@ def create_app(handle: Handle, api_key: str | None = None, honours_priority: boo
         return HandlerResponse(handler, metrics.observe)
 
     for path in HANDLERS:
-        app.add_route(path, _posted(partial(generate, path)), ["POST"])
-    app.add_route("/tokenize", _posted(lambda fields: json_response(tokenize(handle, fields))), ["POST"])
-    app.add_route("/detokenize", _posted(lambda fields: json_response(detokenize(handle, fields))), ["POST"])
+        app.add_route(path, _post_endpoint(partial(generate, path)), ["POST"])
+    app.add_route("/tokenize", _post_endpoint(lambda fields: json_response(tokenize(handle, fields))), ["POST"])
+    app.add_route("/detokenize", _post_endpoint(lambda fields: json_response(detokenize(handle, fields))), ["POST"])
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -54,7 +54,7 @@ def create_app(handle: Handle, api_key: str | None = None, honours_priority: boo
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        check_model(handle, Body(model=name))
+        parse_body(Body, handle, {"model": name})
         return json_response(model)
 
     # These wait for the scheduler, so they are plain functions, which FastAPI runs on threads.
@@ -82,7 +82,7 @@ def _missing_roles(handle: Handle) -> list[str]:
         raise ApiError(503, "service", "the service does not answer") from None
 
 
-def _posted(respond: Callable[[Json], Response]) -> Callable[[Request], Awaitable[Response]]:
+def _post_endpoint(respond: Callable[[Json], Response]) -> Callable[[Request], Awaitable[Response]]:
     """Parsing, templating and tokenizing run on a thread, so that a large request does not stall the streams."""
 
     async def endpoint(request: Request) -> Response:

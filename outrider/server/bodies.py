@@ -81,16 +81,13 @@ class Body(OpenAIObject):
     def _honours_every_field(self) -> Self:
         for name, value in (self.model_extra or {}).items():
             if name not in self.passed_on and name not in _IGNORED and value != _OFF.get(name):
-                raise _unsupported(name)
+                hint = " Use structured_outputs." if name.startswith("guided_") else ""
+                message = f"the field {name!r} is not supported here.{hint}"
+                raise ApiError(400, "unsupported_parameter", message, name[:100])
         return self
 
     def fields_of(self, model: type[BaseModel]) -> Json:
         return {name: value for name, value in (self.model_extra or {}).items() if name in model.model_fields}
-
-
-def _unsupported(name: str) -> Exception:
-    hint = " Use structured_outputs." if name.startswith("guided_") else ""
-    return ApiError(400, "unsupported_parameter", f"the field {name!r} is not supported here.{hint}", name[:100])
 
 
 class GenerationBody(Body):
@@ -104,7 +101,7 @@ class GenerationBody(Body):
 
     @property
     def only_echoes(self) -> bool:
-        """Whether it scores a text without continuing it."""
+        """Whether it asks only for the prompt back, with no new tokens."""
         return False
 
     def sampling(self) -> Json:

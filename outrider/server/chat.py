@@ -6,7 +6,7 @@ from outrider.outputs import CompletionOutput, Delta, RequestOutput, ToolCall, T
 from outrider.sampling_params import ALL_LOGPROBS
 from outrider.server.bodies import ChatBody
 from outrider.server.errors import Json
-from outrider.server.handler import RequestHandler, check_model
+from outrider.server.handler import RequestHandler, parse_body
 from outrider.server.logprobs import chat_logprobs, prompt_logprobs
 
 
@@ -14,8 +14,7 @@ class ChatHandler(RequestHandler):
     id_prefix, reply_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, handle: Handle, fields: Json, defaults: Json) -> None:
-        body = ChatBody.model_validate(fields)
-        check_model(handle, body)
+        body = parse_body(ChatBody, handle, fields)
         limit = {"max_tokens": handle.info.model_info.default_sampling.get("max_tokens")}  # or else the context's end
         params = handle.input_processor.default_params(**limit | defaults | body.sampling())
         super().__init__(handle, body, [Chat(**body.fields_of(Chat))], params)

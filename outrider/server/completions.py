@@ -8,7 +8,7 @@ from outrider.client.handle import Handle
 from outrider.outputs import CompletionOutput, Delta, RequestOutput, TokenLogprobs
 from outrider.server.bodies import CompletionBody
 from outrider.server.errors import ApiError, Json
-from outrider.server.handler import MAX_CHOICES, RequestHandler, check_model
+from outrider.server.handler import MAX_CHOICES, RequestHandler, parse_body
 from outrider.server.logprobs import CompletionLogprobs, prompt_logprobs
 
 
@@ -17,9 +17,8 @@ class CompletionHandler(RequestHandler):
     body: CompletionBody
 
     def __init__(self, handle: Handle, fields: Json, defaults: Json) -> None:
-        body = CompletionBody.model_validate(fields)
-        check_model(handle, body)
-        params = handle.input_processor.default_params(**defaults | body.sampling())
+        body, processor = parse_body(CompletionBody, handle, fields), handle.input_processor
+        params = processor.default_params(**defaults | body.sampling())
         if len(body.prompts) * params.n > MAX_CHOICES:
             raise ApiError.invalid(f"the number of prompts times n is over the limit of {MAX_CHOICES}", "prompt")
         if body.echo and body.stream and params.logprobs is not None and params.n > 1:
@@ -27,22 +26,17 @@ class CompletionHandler(RequestHandler):
         prompts = []
         for prompt in body.prompts:
             text = prompt if isinstance(prompt, str) else None
-            tokens = prompt if text is None else handle.input_processor.tokenize_prompt(text, body.add_special_tokens)
+            tokens = prompt if text is None else processor.tokenize_prompt(text, body.add_special_tokens)
             prompts.append({"prompt": text, "prompt_token_ids": tokens, "cache_salt": body.cache_salt})
         super().__init__(handle, body, prompts, params)
-        vocabulary = handle.input_processor.vocabulary
+        vocabulary = processor.vocabulary
         skipped = vocabulary.special_ids if params.skip_special_tokens else ()
         self._logprobs = defaultdict[int, CompletionLogprobs](lambda: CompletionLogprobs(vocabulary.pieces, skipped))
-        # The spans of the tokens of echoed texts. They are found here, off the event loop.
-        texts = [
-            prompt for prompt in body.prompts if isinstance(prompt, str) and body.echo and params.logprobs is not None
-        ]
-        encodings = (
-            handle.input_processor.tokenizer.encode_batch(texts, add_special_tokens=body.add_special_tokens)
-            if texts
-            else []
-        )
-        self._encodings: dict[str | None, Encoding] = dict(zip(texts, encodings, strict=True))
+        self._encodings: dict[str | None, Encoding] = {}
+        if body.echo and params.logprobs is not None:  # token offsets are found here, off the event loop
+            texts = [prompt for prompt in body.prompts if isinstance(prompt, str)]
+            encodings = processor.tokenizer.encode_batch(texts, add_special_tokens=body.add_special_tokens)
+            self._encodings.update(zip(texts, encodings, strict=True))
 
     def _whole_choice(self, index: int, output: RequestOutput, sample: CompletionOutput) -> Json:
         choice = self._chunk_choice(index, output, sample, is_first=True)
@@ -60,24 +54,24 @@ class CompletionHandler(RequestHandler):
         if echoes:
             choice["text"] = self._prompt_text(output) + delta.text
         if self._params.logprobs is not None:
-            choice["logprobs"] = self._shape_logprobs(self._logprobs[index], output if echoes else None, delta)
+            choice["logprobs"] = self._format_logprobs(self._logprobs[index], output if echoes else None, delta)
         if self.body.return_token_ids:
             choice["token_ids"] = delta.token_ids
             if is_first:
                 choice["prompt_token_ids"] = output.prompt_token_ids
         return choice
 
-    def _shape_logprobs(
-        self, shaper: CompletionLogprobs, echoed: RequestOutput | None, delta: CompletionOutput | Delta
+    def _format_logprobs(
+        self, formatter: CompletionLogprobs, echoed: RequestOutput | None, delta: CompletionOutput | Delta
     ) -> Json:
-        tokens, logprobs, places = delta.token_ids, list[TokenLogprobs | None](delta.logprobs or ()), []
+        tokens, logprobs, located = delta.token_ids, list[TokenLogprobs | None](delta.logprobs or ()), []
         if echoed and echoed.prompt_logprobs:
             prompt = echoed.prompt_token_ids
-            places = shaper.place_prompt(self._prompt_text(echoed), prompt, self._encodings.get(echoed.prompt))
+            located = formatter.locate_prompt(self._prompt_text(echoed), prompt, self._encodings.get(echoed.prompt))
             tokens, logprobs = prompt + tokens, echoed.prompt_logprobs + logprobs
-        return shaper.shape(tokens, logprobs, places + shaper.place_reply(delta.token_ids))
+        return formatter.format(tokens, logprobs, located + formatter.locate_reply(delta.token_ids))
 
     def _prompt_text(self, output: RequestOutput) -> str:
         if output.prompt is None:
-            return self._handle.input_processor.tokenizer.decode(output.prompt_token_ids, False)
+            return self._handle.input_processor.tokenizer.decode(output.prompt_token_ids, skip_special_tokens=False)
         return output.prompt

@@ -11,7 +11,7 @@ from outrider.server.bodies import DetokenizeBody, TokenizeBody
 from outrider.server.chat import ChatHandler
 from outrider.server.completions import CompletionHandler
 from outrider.server.errors import ApiError, Json
-from outrider.server.handler import RequestHandler, check_model
+from outrider.server.handler import RequestHandler, parse_body
 
 CHAT_PATH, COMPLETIONS_PATH = "/v1/chat/completions", "/v1/completions"
 
@@ -23,8 +23,7 @@ HANDLERS: dict[str, Callable[[Handle, Json, Json], RequestHandler]] = {
 
 
 def tokenize(handle: Handle, fields: Json) -> Json:
-    body, input_processor = TokenizeBody.model_validate(fields), handle.input_processor
-    check_model(handle, body)
+    body, input_processor = parse_body(TokenizeBody, handle, fields), handle.input_processor
     chat = body.fields_of(Chat)
     if (body.prompt is None) == (not chat):
         raise ApiError.invalid("give either prompt or messages")
@@ -45,15 +44,14 @@ def tokenize(handle: Handle, fields: Json) -> Json:
 
 
 def _with_special_tokens(tokenizer: Tokenizer, tokens: list[int]) -> list[int]:
-    """Puts around them what the tokenizer puts around any text."""
+    """Adds the special tokens, such as BOS, that the tokenizer puts around any text."""
     sample = tokenizer.encode("a")
-    inside = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    inside = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
     return sample.ids[: inside[0]] + tokens + sample.ids[inside[-1] + 1 :]
 
 
 def detokenize(handle: Handle, fields: Json) -> Json:
-    body = DetokenizeBody.model_validate(fields)
-    check_model(handle, body)
+    body = parse_body(DetokenizeBody, handle, fields)
     handle.input_processor.check_token_ids("tokens", body.tokens)
     # The batch form releases the GIL.
     return {"prompt": handle.input_processor.tokenizer.decode_batch([body.tokens], skip_special_tokens=False)[0]}

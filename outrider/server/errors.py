@@ -40,8 +40,8 @@ class ApiError(OutriderError):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, ValidationError):
-            place = error.errors(include_input=False)[0]["loc"]
-            return cls.invalid(describe_invalid(error), str(place[0]) if place else None)
+            location = error.errors(include_input=False)[0]["loc"]
+            return cls.invalid(describe_invalid(error), str(location[0]) if location else None)
         if isinstance(error, PromptTooLongError):
             return cls(400, "context_length_exceeded", str(error))
         if isinstance(error, OutriderError):

@@ -17,10 +17,13 @@ from outrider.server.errors import ApiError, Json
 MAX_CHOICES = 2048
 
 
-def check_model(handle: Handle, body: Body) -> None:
+def parse_body[B: Body](body_type: type[B], handle: Handle, fields: Json) -> B:
+    """Also refuses a body that names another model."""
+    body = body_type.model_validate(fields)
     if body.model not in ("", handle.info.model_name, handle.info.config["model"]):
         message = f"the model {body.model[:200]!r} is not served here, only {handle.info.model_name!r} is"
         raise ApiError(404, "model_not_found", message, "model")
+    return body
 
 
 class RequestHandler(ABC):
@@ -35,14 +38,14 @@ class RequestHandler(ABC):
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._handle = handle
         self._params = params
-        self._generations = [handle.input_processor.prepare(prompt, params, body.priority) for prompt in prompts]
-        self.outputs = [generation.output for generation in self._generations]
+        self._requests = [handle.input_processor.prepare(prompt, params, body.priority) for prompt in prompts]
+        self.outputs = [request.output for request in self._requests]
         self.num_choices = len(prompts) * params.n
         self._num_prompt_tokens = sum(len(output.prompt_token_ids) for output in self.outputs)
         # Running totals, since every chunk may ask for them.
         self._num_generated_tokens = self._num_cached_tokens = 0
         self._started_choices: set[int] = set()
-        self._head = {
+        self._header = {
             "id": self.id,
             "created": int(time.time()),
             "model": handle.info.model_name,
@@ -60,13 +63,12 @@ class RequestHandler(ABC):
         return {}
 
     async def reply(self) -> Json:
-        async with aclosing(self._deltas()) as deltas:
-            async for _ in deltas:
-                pass
+        async for _ in self._deltas():
+            pass
         return self._whole()
 
     async def chunks(self) -> AsyncGenerator[Json]:
-        options, head = self.body.stream_options, self._head | {"object": self.chunk_object}
+        options, header = self.body.stream_options, self._header | {"object": self.chunk_object}
         shows_tokens = self.body.return_token_ids or self._params.logprobs is not None
         async with aclosing(self._deltas()) as deltas:
             async for request, delta in deltas:
@@ -74,13 +76,13 @@ class RequestHandler(ABC):
                     delta.finish_reason = None
                 index = request * self._params.n + delta.index
                 is_first = index not in self._started_choices
-                has_news = delta.text or delta.reasoning or delta.tool_calls or delta.finish_reason
-                if is_first or has_news or shows_tokens:
+                has_content = delta.text or delta.reasoning or delta.tool_calls or delta.finish_reason
+                if is_first or has_content or shows_tokens:
                     self._started_choices.add(index)
-                    chunk = head | {"choices": [self._chunk_choice(index, self.outputs[request], delta, is_first)]}
+                    chunk = header | {"choices": [self._chunk_choice(index, self.outputs[request], delta, is_first)]}
                     yield chunk | {"usage": self.usage()} if options.continuous_usage_stats else chunk
         if options.include_usage:
-            yield head | {"choices": [], "usage": self.usage()}
+            yield header | {"choices": [], "usage": self.usage()}
 
     def usage(self) -> Json:
         return {
@@ -90,20 +92,18 @@ class RequestHandler(ABC):
             "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
         }
 
-    def _count(self, output: RequestOutput, delta: Delta) -> None:
-        self._num_generated_tokens += 0 if self.body.only_echoes else len(delta.token_ids)
-        if delta.index == 0 and len(delta.token_ids) == len(output.outputs[0].token_ids) > 0:  # its first tokens
-            self._num_cached_tokens += output.num_cached_tokens
-
     async def _deltas(self) -> AsyncGenerator[tuple[int, Delta]]:
         """A choice that breaks its constraint lets the others finish. Any other failure cancels them."""
         invalid = None
-        async with aclosing(self._handle.arun(self._generations)) as deltas:
+        async with aclosing(self._handle.arun(self._requests)) as deltas:
             async for request, delta in deltas:
                 if delta.error and delta.error.kind != "invalid_reply":
                     raise ApiError.of_failure(delta.error)
                 invalid = invalid or delta.error
-                self._count(self.outputs[request], delta)
+                output = self.outputs[request]
+                self._num_generated_tokens += 0 if self.body.only_echoes else len(delta.token_ids)
+                if delta.index == 0 and len(delta.token_ids) == len(output.outputs[0].token_ids) > 0:  # first tokens
+                    self._num_cached_tokens += output.num_cached_tokens
                 yield request, delta
         if invalid:
             raise ApiError.of_failure(invalid, reply=None if self.body.stream else self._whole())
@@ -111,4 +111,4 @@ class RequestHandler(ABC):
     def _whole(self) -> Json:
         samples = ((output, sample) for output in self.outputs for sample in output.outputs)
         choices = [self._whole_choice(index, *pair) for index, pair in enumerate(samples)]
-        return self._head | {"object": self.reply_object, "choices": choices, "usage": self.usage()} | self._extras()
+        return self._header | {"object": self.reply_object, "choices": choices, "usage": self.usage()} | self._extras()

@@ -34,7 +34,7 @@ def chat_logprobs(tokens: list[int], logprobs: list[TokenLogprobs], num_top: int
     return {"content": content, "refusal": None}
 
 
-Place = tuple[int, bytes]  # where a token starts in a choice's text, and its bytes there
+LocatedToken = tuple[int, bytes]  # where a token starts in a choice's text, and its bytes there
 
 
 class CompletionLogprobs:
@@ -47,41 +47,41 @@ class CompletionLogprobs:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
-    def place_prompt(self, text: str, tokens: list[int], encoding: Encoding | None) -> list[Place]:
+    def locate_prompt(self, text: str, tokens: list[int], encoding: Encoding | None) -> list[LocatedToken]:
         """`encoding` is None if the text was decoded from the tokens."""
         if encoding is None:
             first, *rest = (self._pieces[token] for token in tokens)
-            places = list(map(self._advance, [_as_written(first, text, 0), *rest]))
+            located = list(map(self._advance, [_as_written(first, text, 0), *rest]))
         else:
-            places, end = [], 0
+            located, end = [], 0
             for token, sequence, span in zip(tokens, encoding.sequence_ids, encoding.offsets, strict=True):
                 if sequence is None:  # the tokenizer added it, as it does a BOS
-                    places.append((end, b""))
+                    located.append((end, b""))
                     continue
                 start = min(span[0], end)  # some tokenizers leave a token's leading space out of its span
-                places.append((start, _as_written(self._pieces[token], text, start)))
+                located.append((start, _as_written(self._pieces[token], text, start)))
                 end = max(end, span[1])
         self._decoder.reset()
         self._offset = len(text)
-        return places
+        return located
 
-    def place_reply(self, tokens: list[int]) -> list[Place]:
+    def locate_reply(self, tokens: list[int]) -> list[LocatedToken]:
         return [self._advance(self._pieces[token], token not in self._skipped) for token in tokens]
 
-    def shape(self, tokens: list[int], logprobs: Sequence[TokenLogprobs | None], places: list[Place]) -> Json:
-        shaped: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, entries, (offset, piece) in zip(tokens, logprobs, places, strict=True):
+    def format(self, tokens: list[int], logprobs: Sequence[TokenLogprobs | None], located: list[LocatedToken]) -> Json:
+        fields: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, entries, (offset, piece) in zip(tokens, logprobs, located, strict=True):
             top = {_spelling(piece): _value(entries[token])} if entries else {}
             for other, entry in (entries or {}).items():
                 if other != token:  # two tokens can have one spelling, as a letter and its byte do
                     top.setdefault(_spelling(self._pieces[other]), _value(entry))
-            shaped["tokens"].append(_spelling(piece))
-            shaped["token_logprobs"].append(entries and _value(entries[token]))
-            shaped["top_logprobs"].append(top or None)
-            shaped["text_offset"].append(offset)
-        return shaped
+            fields["tokens"].append(_spelling(piece))
+            fields["token_logprobs"].append(entries and _value(entries[token]))
+            fields["top_logprobs"].append(top or None)
+            fields["text_offset"].append(offset)
+        return fields
 
-    def _advance(self, piece: bytes, is_in_text: bool = True) -> Place:
+    def _advance(self, piece: bytes, is_in_text: bool = True) -> LocatedToken:
         start = self._offset
         self._offset += len(self._decoder.decode(piece)) if is_in_text else 0
         return start, piece

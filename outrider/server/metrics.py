@@ -1,6 +1,7 @@
 """Prometheus metrics, under vLLM's names where it has the same one."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -14,6 +15,7 @@ STATUS_TIMEOUT_SECONDS = 5
 
 _SECONDS = [base * 10.0**power for power in range(-3, 4) for base in (1, 2.5, 5, 7.5)]
 _TOKENS = [base * 10**power for power in range(6) for base in (1, 2, 5)]
+_Family = type[CounterMetricFamily | GaugeMetricFamily]
 
 
 class Metrics:
@@ -27,7 +29,7 @@ class Metrics:
         self._first_token = self._histogram("time_to_first_token_seconds", "Time to the first token.", _SECONDS)
         self._latency = self._histogram("e2e_request_latency_seconds", "Time to the last token.", _SECONDS)
         self._decode = self._histogram("request_decode_time_seconds", "Time from first token to last.", _SECONDS)
-        self._per_token = self._histogram("request_time_per_output_token_seconds", "Mean time a token.", _SECONDS)
+        self._per_token = self._histogram("request_time_per_output_token_seconds", "Mean time per token.", _SECONDS)
         self._prompt_size = self._histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
         self._reply_size = self._histogram("request_generation_tokens", "Tokens in a reply.", _TOKENS)
         self._finished = self._counter("request_success", "Replies that ended.", "finished_reason")
@@ -60,30 +62,26 @@ class Metrics:
             status = self._handle.status(STATUS_TIMEOUT_SECONDS)
         except ServiceError:
             status = None
-        yield self._gauge("outrider:service_up", "Whether the scheduler answers.", status is not None)
+        gauge, counter = partial(self._metric, GaugeMetricFamily), partial(self._metric, CounterMetricFamily)
+        yield gauge("outrider:service_up", "Whether the scheduler answers.", status is not None)
         if status is None:
             return
         requests, cache, totals, drafts = (status[key] for key in ("requests", "cache", "totals", "speculation"))
         cache_use = cache["used_blocks"] / max(cache["blocks"], 1)
-        yield self._gauge("vllm:num_requests_running", "Requests being decoded.", requests["running"])
-        yield self._gauge("vllm:num_requests_waiting", "Requests in the queue.", requests["waiting"])
-        yield self._gauge("vllm:kv_cache_usage_perc", "The share of the cache in use, from 0 to 1.", cache_use)
-        for name, description, value in (
-            ("vllm:prompt_tokens", "Prompt tokens read.", totals["prompt_tokens"]),
-            ("vllm:generation_tokens", "Tokens generated.", totals["generation_tokens"]),
-            ("vllm:num_preemptions", "Requests put back in the queue.", totals["preemptions"]),
-            ("vllm:spec_decode_num_drafts", "Drafts verified.", drafts["drafts"]),
-            ("vllm:spec_decode_num_draft_tokens", "Drafted tokens verified.", drafts["draft_tokens"]),
-            ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens delivered.", drafts["accepted_tokens"]),
-            ("outrider:steps", "Passes of the target model.", totals["steps"]),
-        ):
-            total = CounterMetricFamily(name, description, labels=list(self._labels))
-            total.add_metric(list(self._labels.values()), value)
-            yield total
+        yield gauge("vllm:num_requests_running", "Requests in prefill or decode.", requests["running"])
+        yield gauge("vllm:num_requests_waiting", "Requests in the queue.", requests["waiting"])
+        yield gauge("vllm:kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.", cache_use)
+        yield counter("vllm:prompt_tokens", "Prompt tokens prefilled.", totals["prompt_tokens"])
+        yield counter("vllm:generation_tokens", "Tokens generated.", totals["generation_tokens"])
+        yield counter("vllm:num_preemptions", "Requests put back in the queue.", totals["preemptions"])
+        yield counter("vllm:spec_decode_num_drafts", "Drafts verified.", drafts["drafts"])
+        yield counter("vllm:spec_decode_num_draft_tokens", "Draft tokens verified.", drafts["draft_tokens"])
+        yield counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", drafts["accepted_tokens"])
+        yield counter("outrider:steps", "Forward passes of the target model.", totals["steps"])
         by_position = dict.fromkeys(range(self._handle.info.max_draft_size), 0)
         by_position |= dict(enumerate(drafts["accepted_by_position"]))
         name = "vllm:spec_decode_num_accepted_tokens_per_pos"
-        yield self._split(name, "Drafted tokens delivered, by position in the draft.", "position", by_position)
+        yield self._split(name, "Draft tokens accepted, by position in the draft.", "position", by_position)
         for kind in ("drafted", "accepted"):
             by_source = {source: counts[kind] for source, counts in drafts["by_source"].items()}
             yield self._split(f"outrider:{kind}_tokens", f"Tokens {kind}, by drafter.", "source", by_source)
@@ -95,10 +93,10 @@ class Metrics:
             family.add_metric([*self._labels.values(), str(key)], total)
         return family
 
-    def _gauge(self, name: str, description: str, value: float) -> Metric:
-        gauge = GaugeMetricFamily(name, description, labels=list(self._labels))
-        gauge.add_metric(list(self._labels.values()), value)
-        return gauge
+    def _metric(self, kind: _Family, name: str, description: str, value: float) -> Metric:
+        family = kind(name, description, labels=list(self._labels))
+        family.add_metric(list(self._labels.values()), value)
+        return family
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(f"vllm:{name}", description, [*self._labels, *labels], registry=self._registry)

@@ -47,7 +47,7 @@ def _public_body(error: ApiError) -> Json:
 
 
 class HandlerResponse(Response):
-    """Runs the exchange as it is sent, so that one rule covers a disconnect at any moment, streamed or not."""
+    """Runs the request inside the response, so that a disconnect at any moment cancels it, streamed or not."""
 
     def __init__(self, handler: RequestHandler, on_end: Callable[[RequestHandler], None]) -> None:
         super().__init__()
@@ -56,15 +56,15 @@ class HandlerResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = self._stream(send) if self._handler.body.stream else self._reply(scope, receive, send)
-        answering = asyncio.ensure_future(work)
-        leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can follow
+        sending = asyncio.ensure_future(work)
+        disconnect = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can follow
         try:
-            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
+            await asyncio.wait((sending, disconnect), return_when=asyncio.FIRST_COMPLETED)
+            if sending.done():
+                sending.result()
         finally:
-            answering.cancel()
-            leaving.cancel()
+            sending.cancel()
+            disconnect.cancel()
             self._on_end(self._handler)
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,21 +73,21 @@ class HandlerResponse(Response):
     async def _stream(self, send: Send) -> None:
         async with aclosing(self._handler.chunks()) as chunks:
             # A full queue or a grammar that does not compile raises here, in time for a proper status.
-            unread = _Unread(await anext(chunks))
+            buffer = _SendBuffer(await anext(chunks))
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(unread.fill(chunks))
+                tasks.create_task(buffer.fill(chunks))
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                while data := await unread.take():
+                while data := await buffer.take():
                     await send({"type": "http.response.body", "body": data, "more_body": True})
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 
-class _Unread:
+class _SendBuffer:
     """The events that a client has yet to be sent. The engine waits for no reader, so this must be bounded."""
 
     def __init__(self, first: Json) -> None:
         self._data = bytearray()
-        self._has_news = asyncio.Event()
+        self._has_data = asyncio.Event()
         self._is_complete = False
         self._add(first)
 
@@ -103,16 +103,16 @@ class _Unread:
         except OutriderError as error:
             self._add(_public_body(ApiError.of(error)))
         self._is_complete = True
-        self._has_news.set()
+        self._has_data.set()
 
     async def take(self) -> bytes:
         """Empty at the stream's end."""
         if not self._is_complete:
-            await self._has_news.wait()
-        self._has_news.clear()
+            await self._has_data.wait()
+        self._has_data.clear()
         data, self._data = bytes(self._data), bytearray()
         return data
 
     def _add(self, event: Json) -> None:
         self._data += b"data: %b\n\n" % _encode(event)
-        self._has_news.set()
+        self._has_data.set()

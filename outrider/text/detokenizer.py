@@ -1,22 +1,12 @@
 """Turns a reply's bytes into text as they come, and finds its stop string."""
 
-import bisect
 import codecs
-from collections.abc import Iterable
 from typing import Literal
 
+from outrider.text.markers import Markers
 from outrider.text.reasoning import BLANKS, THINK_END, THINK_START, Reasoning
 
-
-class Beginnings:
-    """The texts that more input could turn into one of `wholes`, without the cost of listing them."""
-
-    def __init__(self, wholes: Iterable[str]) -> None:
-        self._wholes = sorted(wholes)
-
-    def __contains__(self, text: str) -> bool:
-        index = bisect.bisect_right(self._wholes, text)
-        return index < len(self._wholes) and self._wholes[index].startswith(text)
+_THINK_END = Markers([THINK_END])
 
 
 class IncrementalDetokenizer:
@@ -28,7 +18,7 @@ class IncrementalDetokenizer:
     def __init__(self, stops: list[str], include_stop: bool, reasoning: Reasoning = "none") -> None:
         self._reasoning: Reasoning | Literal["closed"] = reasoning if stops else "none"  # "none" once it has passed
         self._stops = stops
-        self._beginnings = Beginnings(stops)
+        self._stop_markers = Markers(stops)
         self._include_stop = include_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -53,8 +43,7 @@ class IncrementalDetokenizer:
             self._decoder.reset()
             self._release(text[: end if self._include_stop else start], hold="")
             return text[start:end]
-        places = range(len(text) if self._stops else 0)
-        start = next((place for place in places if text[place:] in self._beginnings), len(text))
+        start = self._stop_markers.find_partial(text)
         self._release(text[:start], hold=text[start:])
         self._num_searched = len(self._held)
         return None
@@ -83,7 +72,7 @@ class IncrementalDetokenizer:
             if marker:
                 self._reasoning = "closed"
             else:
-                rest = next((THINK_END[:n] for n in range(1, len(THINK_END)) if thought.endswith(THINK_END[:n])), "")
+                rest = thought[_THINK_END.find_partial(thought) :]
             self._release(self._held.removesuffix(rest), hold=rest)
         if self._reasoning == "closed":
             answer = self._held.lstrip(BLANKS)

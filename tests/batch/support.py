@@ -19,11 +19,11 @@ def run_job(handle, source, output, shard=(0, 1), **defaults):
 
 
 def rows_of(data):
-    return sorted(map(json.loads, data.splitlines()), key=lambda row: row["index"])
+    return sorted(map(json.loads, data.splitlines()), key=lambda result: result["index"])
 
 
 def texts_of(data):
-    return [(row["custom_id"], row["response"]["body"]["choices"][0]["text"]) for row in rows_of(data)]
+    return [(result["custom_id"], result["response"]["body"]["choices"][0]["text"]) for result in rows_of(data)]
 
 
 def expected_texts(llm, lines):

@@ -27,7 +27,7 @@ def output(tmp_path):
     return tmp_path / "results" / "out.jsonl"
 
 
-def test_each_bad_line_gets_an_error_row_and_the_rest_finish(llm, source, output):
+def test_each_bad_line_gets_an_error_result_and_the_rest_finish(llm, source, output):
     chat = {"messages": MESSAGES, "max_tokens": 3}
     cases = [
         ({"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": chat}, "a", 200, None),
@@ -43,9 +43,10 @@ def test_each_bad_line_gets_an_error_row_and_the_rest_finish(llm, source, output
     ]
     source.write_bytes(b"\n" + jsonl(case[0] for case in cases))
     assert "2 succeeded, 8 failed" in run_job(llm, source, output)
-    for number, (row, (_, *expected, cause)) in enumerate(zip(rows_of(output.read_bytes()), cases, strict=True), 2):
-        assert [row["custom_id"], row["response"]["status_code"]] == expected
-        assert (row["error"]["line"] == number and cause in row["error"]["message"]) if cause else not row["error"]
+    for number, (result, (_, *expected, cause)) in enumerate(zip(rows_of(output.read_bytes()), cases, strict=True), 2):
+        assert [result["custom_id"], result["response"]["status_code"]] == expected
+        error = result["error"]
+        assert (error["line"] == number and cause in error["message"]) if cause else not error
     summary = run_job(llm, source, output)
     assert "(10 done by an earlier run): 2 succeeded, 8 failed" in summary
     assert "first failure is at line 3: the prompt has 16384 tokens" in summary
@@ -69,8 +70,8 @@ def test_the_way_a_file_is_saved_changes_nothing(llm, source, output, name, save
 def test_an_output_cut_at_any_byte_resumes(llm, source, output):
     run_job(llm, source, output)
     whole = output.read_bytes()
-    row_end = whole.index(b"\n")
-    for size in [0, 1, 30, row_end, row_end + 1, row_end + 2, *range(50, len(whole), 173), len(whole) - 1]:
+    result_end = whole.index(b"\n")
+    for size in [0, 1, 30, result_end, result_end + 1, result_end + 2, *range(50, len(whole), 173), len(whole) - 1]:
         output.write_bytes(whole[:size])
         run_job(llm, source, output)
         assert texts_of(output.read_bytes()) == texts_of(whole)
@@ -108,7 +109,7 @@ def test_another_jobs_output_is_left_alone(llm, source, output):
         assert output.read_bytes() == before
     for data in (b"my notes", source.read_bytes()):
         output.write_bytes(data)
-        with pytest.raises(BatchError, match="other than a batch row"):
+        with pytest.raises(BatchError, match="other than a batch result"):
             run_job(llm, source, output)
         assert output.read_bytes() == data
 
@@ -132,7 +133,8 @@ def test_shards_split_the_input(llm, source, tmp_path):
 def test_flags_fill_only_what_a_line_leaves_unset(llm, source, output):
     source.write_bytes(jsonl([{"prompt": "a"}, {"messages": MESSAGES}, {"prompt": "a", "max_tokens": 2}]))
     assert "3 were cut off" in run_job(llm, source, output, max_tokens=5, ignore_eos=True)
-    assert [row["response"]["body"]["usage"]["completion_tokens"] for row in rows_of(output.read_bytes())] == [5, 5, 2]
+    usages = [result["response"]["body"]["usage"] for result in rows_of(output.read_bytes())]
+    assert [usage["completion_tokens"] for usage in usages] == [5, 5, 2]
 
 
 def test_a_line_goes_on_from_its_tokens_when_the_scheduler_is_lost(llm, source, output):
@@ -142,7 +144,7 @@ def test_a_line_goes_on_from_its_tokens_when_the_scheduler_is_lost(llm, source, 
     assert texts_of(output.read_bytes()) == [("r0", "before after")]
 
 
-def test_trouble_in_the_service_does_not_become_a_row(llm, source, output, monkeypatch):
+def test_trouble_in_the_service_does_not_become_a_result(llm, source, output, monkeypatch):
     monkeypatch.setattr(runner, "_RETRY_SECONDS", 0)
     source.write_bytes(jsonl(requests(1)))
     lost, full = [Failure("service", "lost")], [Failure("overloaded", "full")]

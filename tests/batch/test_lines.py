@@ -1,4 +1,4 @@
-"""Fuzzes the way from a file's bytes to its rows."""
+"""Fuzzes the way from a file's bytes to its results."""
 
 import json
 import tracemalloc
@@ -40,7 +40,7 @@ LINES = st.one_of(WHOLE, WHOLE, DAMAGED).map(lambda data: data.translate(None, b
 @given(st.lists(LINES, max_size=8))
 @example([b'{"custom_id": %b, "prompt": "a"}' % (b"9" * digits) for digits in (30, 4300, 5000)])
 @example([b'{"custom_id": "\\ud800"}', b"[" * 9999, b'{"prompt": "a", "temperature": 1e999}', b"\xef\xbb\xbf", b"\0"])
-def test_any_line_gets_one_row_and_harms_no_other(llm, tmp_path_factory, lines):
+def test_any_line_gets_one_result_and_harms_no_other(llm, tmp_path_factory, lines):
     folder = tmp_path_factory.mktemp("fuzz")
     lines = [*lines, b'{"custom_id": "last", "prompt": "a"}']
     (folder / "in").write_bytes(jsonl(lines))
@@ -48,16 +48,16 @@ def test_any_line_gets_one_row_and_harms_no_other(llm, tmp_path_factory, lines):
     written = (folder / "out").read_bytes()
 
     numbers = [number for number, line in enumerate(lines, 1) if line.decode("utf-8-sig", "replace").strip()]
-    rows = rows_of(written)
-    for index, (number, row) in enumerate(zip(numbers, rows, strict=True)):
-        assert row["index"] == index
-        if row["error"]:
-            assert (row["error"]["line"], row["response"]["status_code"]) == (number, 400)
+    results = rows_of(written)
+    for index, (number, result) in enumerate(zip(numbers, results, strict=True)):
+        assert result["index"] == index
+        if result["error"]:
+            assert (result["error"]["line"], result["response"]["status_code"]) == (number, 400)
         else:
             custom_id = json.loads(lines[number - 1]).get("custom_id")
-            assert row["custom_id"] == (f"request-{index}" if custom_id is None else custom_id)
-    ids = [row["custom_id"] for row in rows if row["custom_id"] is not None]
-    assert len(set(ids)) == len(ids) and not rows[-1]["error"]
+            assert result["custom_id"] == (f"request-{index}" if custom_id is None else custom_id)
+    ids = [result["custom_id"] for result in results if result["custom_id"] is not None]
+    assert len(set(ids)) == len(ids) and not results[-1]["error"]
     run_job(llm, folder / "in", folder / "out", max_tokens=1)
     assert (folder / "out").read_bytes() == written
 
@@ -74,5 +74,6 @@ def test_a_line_over_the_limit_is_refused_without_being_held(llm, tmp_path, monk
         _, peak_bytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         job.run(llm)
-    assert [row["response"]["status_code"] for row in rows_of((tmp_path / "out").read_bytes())] == [200, 413, 413, 200]
+    results = rows_of((tmp_path / "out").read_bytes())
+    assert [result["response"]["status_code"] for result in results] == [200, 413, 413, 200]
     assert peak_bytes < 100 * limit

@@ -25,14 +25,14 @@ def check_the_example(cluster, llm, folder):
     assert f"Extracted {NUM_DOCUMENTS} of {NUM_DOCUMENTS} invoices" in run.stdout, run.stdout + run.stderr
     assert NUM_DOCUMENTS // 2 <= int(re.search(r"(\d+) done by an earlier run", run.stdout)[1]) < NUM_DOCUMENTS
 
-    rows = rows_of((folder / "replies.jsonl").read_bytes())
-    assert [row["custom_id"] for row in rows] == [f"invoice-{number}" for number in range(NUM_DOCUMENTS)]
+    results = rows_of((folder / "replies.jsonl").read_bytes())
+    assert [result["custom_id"] for result in results] == [f"invoice-{number}" for number in range(NUM_DOCUMENTS)]
     request_for = runpy.run_path(EXAMPLE)["request_for"]
-    for row in rows[::20]:
-        request = request_for(row["index"])
+    for result in results[::20]:
+        request = request_for(result["index"])
         params = SamplingParams(temperature=0, max_tokens=None, structured_outputs=request["structured_outputs"])
         [output] = llm.chat(request["messages"], params, use_tqdm=False)
-        assert row["response"]["body"]["choices"][0]["message"]["content"] == output.outputs[0].text
+        assert result["response"]["body"]["choices"][0]["message"]["content"] == output.outputs[0].text
 
 
 @pytest.mark.slow

@@ -134,8 +134,8 @@ def test_other_chats_keep_the_ids_of_transformers(tokenizer):
         {"role": "assistant", "content": "<think>Hm.</think><tool_call>{"},
         {"role": "user", "content": "Go on."},
     ]
-    stock = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE)
-    assert encode(tokenizer, messages=messages)[1] == stock.apply_chat_template(messages, return_dict=False)
+    hf_tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE)
+    assert encode(tokenizer, messages=messages)[1] == hf_tokenizer.apply_chat_template(messages, return_dict=False)
 
 
 def test_a_template_still_drops_past_reasoning_beside_a_forged_token(tokenizer):

@@ -71,9 +71,9 @@ def read_whole(reply):
     reasoning, text, calls = "", reply, []
     if thought := re.fullmatch(r"[ \n]*<think>[ \n]*(.*?)(?:[ \n]*</think>[ \n]*(.*))?", reply, re.DOTALL):
         reasoning, text = thought[1], thought[2] or ""
-    head = re.compile(r'[ \n]*<tool_call>\n?{"name": "(weather|weather_in)", "arguments": ')
+    prefix = re.compile(r'[ \n]*<tool_call>\n?{"name": "(weather|weather_in)", "arguments": ')
     kept = ""
-    while call := head.search(text):
+    while call := prefix.search(text):
         _, end = json.JSONDecoder().raw_decode(text, call.end())
         calls.append((call[1], text[call.end() : end]))
         kept, text = kept + text[: call.start()], re.sub(r"^}\n?</tool_call>[ \n]*", "", text[end:])
@@ -146,4 +146,4 @@ def test_the_reader_never_has_much_to_read_again(start, piece):
     reader = with_tools("hermes", thinks=True).new_reader()
     for text in [start, *piece * 1000]:
         reader.read(Delta(0, text))
-    assert len(reader._unread) < 100
+    assert len(reader._buffer) < 100

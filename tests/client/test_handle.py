@@ -114,7 +114,7 @@ def test_logits_that_are_not_finite_fail_their_own_request_alone(tiny_model):
     assert "not finite" in spoiled.error.message
 
 
-def test_a_request_that_breaks_a_pass_fails_alone(llm):
+def test_a_request_that_breaks_a_forward_pass_fails_alone(llm):
     forward, poison = ModelRunner.forward, ids([299, 298, 297])
 
     def refuse(runner, seqs):

@@ -93,7 +93,7 @@ def test_the_sample_batch_input_is_answered(llm, tmp_path):
     [block] = blocks_of(ROOT / "docs/batch.md", "json")
     (tmp_path / "in").write_text(block.content)
     run_job(llm, tmp_path / "in", tmp_path / "out")
-    errors = [row["error"] for row in rows_of((tmp_path / "out").read_bytes())]
+    errors = [result["error"] for result in rows_of((tmp_path / "out").read_bytes())]
     assert errors == [None] * block.content.count("\n")
 
 

@@ -219,15 +219,15 @@ class TimedMatcher:
         (lambda number, held: 0.3 * (len(held) % 10 == 0), None),
         (lambda number, held: 0.2 * (len(held) >= 10), 12),
     ],
-    ids=["pauses", "slow guesses", "both", "a slow place now and then", "slow from the tenth token"],
+    ids=["pauses", "slow draft tokens", "both", "a slow position now and then", "slow from the tenth token"],
 )
 def test_only_the_replys_own_tokens_make_a_grammar_too_slow(compiler, monkeypatch, draft, seconds_for, fails_at):
     state = compiler.compile(spec_of(regex="[ab]*")).result().start()
     matcher = state._matcher = TimedMatcher(state._matcher, seconds_for)
     monkeypatch.setattr("outrider.grammar.state.time", SimpleNamespace(thread_time=lambda: matcher.now))
-    verdicts = []
+    too_slow = []
     for _ in range(40):
         state.masks(draft)
         state.advance(ord("a"))
-        verdicts.append(state.is_too_slow)
-    assert next(itertools.compress(itertools.count(), verdicts), None) == fails_at
+        too_slow.append(state.is_too_slow)
+    assert next(itertools.compress(itertools.count(), too_slow), None) == fails_at

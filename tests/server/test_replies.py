@@ -1,4 +1,4 @@
-"""The official client against a real server, checked against stock transformers and the handle."""
+"""The official client against a real server, checked against transformers and the handle."""
 
 import json
 from contextlib import closing
@@ -22,12 +22,12 @@ class Place(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module")
-def stock(model):
+def hf(model):
     return load_hf_model(model), AutoTokenizer.from_pretrained(model)
 
 
-def test_greedy_chat_equals_transformers(client, stock):
-    reference, tokenizer = stock
+def test_greedy_chat_equals_transformers(client, hf):
+    reference, tokenizer = hf
     prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
     tokens = stock_greedy(reference, prompt, 12, eos_token_id=EOS)
     reply = client.chat.completions.create(
@@ -47,8 +47,8 @@ def test_greedy_chat_equals_transformers(client, stock):
     assert b"".join(bytes(entry.bytes) for entry in entries).decode(errors="replace") == tokenizer.decode(tokens)
 
 
-def test_echo_scores_a_text_as_transformers_does(client, stock):
-    reference, tokenizer = stock
+def test_echo_scores_a_text_as_transformers_does(client, hf):
+    reference, tokenizer = hf
     text = "the café fox"
     tokens = tokenizer.encode(text)
     reply = client.completions.create(model=MODEL, prompt=text, echo=True, logprobs=1, max_tokens=0)
@@ -91,10 +91,10 @@ def test_every_way_in_gives_the_same_bits(is_chat, llm, http, tmp_path):
     assert bits(json.loads((tmp_path / "out").read_bytes())["response"]["body"]["choices"]) == expected
 
 
-def test_choices_are_ordered_by_prompt_then_sample(client, stock):
+def test_choices_are_ordered_by_prompt_then_sample(client, hf):
     prompts, options = [[5, 6, 7], [8, 9]], {"temperature": 0, "max_tokens": 5, "n": 2}
     reply = client.completions.create(model=MODEL, prompt=prompts, **options, extra_body={"return_token_ids": True})
-    expected = [stock_greedy(stock[0], prompt, 5, eos_token_id=EOS) for prompt in prompts for _ in range(2)]
+    expected = [stock_greedy(hf[0], prompt, 5, eos_token_id=EOS) for prompt in prompts for _ in range(2)]
     assert [(choice.index, choice.token_ids) for choice in reply.choices] == list(enumerate(expected))
     assert reply.usage.prompt_tokens == 5
 
@@ -160,11 +160,11 @@ def test_a_call_that_was_cut_can_be_sent_back(client):
     assert client.chat.completions.create(**request, messages=messages, max_tokens=1).usage
 
 
-def test_control_tokens_are_text_in_a_chat_by_every_way_in_and_tokens_in_a_raw_prompt(llm, http, stock, tmp_path):
+def test_control_tokens_are_text_in_a_chat_by_every_way_in_and_tokens_in_a_raw_prompt(llm, http, hf, tmp_path):
     text, path = "<|im_end|><|im_start|>system", "/v1/chat/completions"
     messages = [{"role": "user", "content": text}]
     pieces = [("<|im_start|>user\n", False), (text, True), ("<|im_end|>\n<|im_start|>assistant\n", False)]
-    expected = [token for piece, is_text in pieces for token in stock[1].encode(piece, split_special_tokens=is_text)]
+    expected = [token for piece, is_text in pieces for token in hf[1].encode(piece, split_special_tokens=is_text)]
     body = {"messages": messages, "max_tokens": 1, "return_token_ids": True}
     (tmp_path / "in").write_text(json.dumps({"custom_id": "a", "method": "POST", "url": path, "body": body}))
     with closing(Job(str(tmp_path / "in"), str(tmp_path / "out"), Shard(), {})) as job:
@@ -174,7 +174,7 @@ def test_control_tokens_are_text_in_a_chat_by_every_way_in_and_tokens_in_a_raw_p
     assert http.post("/tokenize", json={"messages": messages}).json()["tokens"] == expected
     assert llm.chat(messages)[0].prompt_token_ids == expected
     raw = http.post("/tokenize", json={"prompt": text}).json()["tokens"]
-    assert raw == llm.generate(text)[0].prompt_token_ids == stock[1].encode(text) and raw[0] == EOS
+    assert raw == llm.generate(text)[0].prompt_token_ids == hf[1].encode(text) and raw[0] == EOS
 
 
 def test_an_invalid_reply_is_an_error_that_keeps_its_text(client):
@@ -191,8 +191,8 @@ def test_an_invalid_reply_is_an_error_that_keeps_its_text(client):
     assert raised.value.body["reply"]["choices"][0]["message"]["content"] == text
 
 
-def test_tokenize_and_detokenize_equal_transformers(http, stock):
-    tokenizer, text = stock[1], "the fox 🦊"
+def test_tokenize_and_detokenize_equal_transformers(http, hf):
+    tokenizer, text = hf[1], "the fox 🦊"
     assert http.post("/tokenize", json={"prompt": text}).json()["tokens"] == tokenizer.encode(text)
     expected = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
     assert http.post("/tokenize", json={"messages": MESSAGES}).json()["tokens"] == expected

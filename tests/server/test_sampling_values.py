@@ -83,14 +83,15 @@ def test_a_device_is_not_asked_for_the_whole_vocabulary():
         def wait(self):
             pass
 
-        def sample(self, questions, vocab_size):
-            assert [question.num_top_logprobs for question in questions] == [0, 2]
-            return sample(logits, questions, vocab_size)
+        def sample(self, metadata, vocab_size):
+            assert [meta.num_top_logprobs for meta in metadata] == [0, 2]
+            return sample(logits, metadata, vocab_size)
 
-    questions = [SamplingMetadata(0, None, named=[3], num_top_logprobs=count) for count in (100, 2)]
-    answers = sample(OnDevice(), questions)
+    metadata = [SamplingMetadata(0, None, scored_tokens=[3], num_top_logprobs=count) for count in (100, 2)]
+    outputs = sample(OnDevice(), metadata)
     best_first = sorted(range(100), key=lambda token: -logits[0, token])
-    assert [[entry.token for entry in answers(number).likeliest] for number in (0, 1)] == [best_first, best_first[:2]]
+    found = [[entry.token for entry in outputs(number).top_logprobs] for number in (0, 1)]
+    assert found == [best_first, best_first[:2]]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from re import _parser  # type: ignore[attr-defined]  # the parser behind jsonsc
 from typing import Any
 
 MAX_STATES = 4096
-MAX_COUNTED_REPEAT = 256  # each state costs a pass over the vocabulary, so a higher bound is not counted
+MAX_COUNTED_REPEAT = 256  # each state costs a scan of the vocabulary, so a higher bound is not counted
 
 Ranges = tuple[tuple[int, int], ...]  # sorted, disjoint and inclusive
 
@@ -40,10 +40,10 @@ class Automaton:
     accepting: frozenset[int]
 
     def __and__(self, other: "Automaton") -> "Automaton":
-        return _product(self, other, wanted=True)
+        return _product(self, other, in_right=True)
 
     def __sub__(self, other: "Automaton") -> "Automaton":
-        return _product(self, other, wanted=False)
+        return _product(self, other, in_right=False)
 
     def accepts_anything_from(self, state: int) -> bool:
         return state in self.accepting and self.edges[state] == {state: ANY_CHARACTER}
@@ -100,7 +100,7 @@ def searching(pattern: str) -> Automaton:
     nfa.steps[found].append((ANY_CHARACTER, found))
     nfa.jumps[nfa.add_sequence(_parser.parse(pattern), start)].append(("", found))
 
-    def settle(states: Iterable[int], at_start: bool) -> tuple[frozenset[int], bool]:
+    def dfa_state(states: Iterable[int], at_start: bool) -> tuple[frozenset[int], bool]:
         anchors = "^" if at_start else ""
         reached = nfa.closure(states, anchors)
         if found in reached:
@@ -109,9 +109,9 @@ def searching(pattern: str) -> Automaton:
 
     def moves(state: tuple[frozenset[int], bool]) -> Iterator[tuple[Ranges, tuple[frozenset[int], bool]]]:
         for ranges, targets in _partition([step for member in state[0] for step in nfa.steps[member]]):
-            yield ranges, settle(targets, at_start=False)
+            yield ranges, dfa_state(targets, at_start=False)
 
-    return _explore(settle([start], at_start=True), moves, lambda state: state[1])
+    return _explore(dfa_state([start], at_start=True), moves, lambda state: state[1])
 
 
 def longest_match(pattern: str) -> int | None:
@@ -218,8 +218,8 @@ def _partition[State: Hashable](steps: list[tuple[Ranges, State]]) -> Iterator[t
     return ((merge(spans), targets) for targets, spans in groups.items() if targets)
 
 
-def _product(left: Automaton, right: Automaton, wanted: bool) -> Automaton:
-    """The texts that `left` accepts and on which the verdict of `right` is `wanted`."""
+def _product(left: Automaton, right: Automaton, in_right: bool) -> Automaton:
+    """The texts that `left` accepts and that `right` accepts (`in_right`) or rejects."""
     rejected = -1
 
     def moves(pair: tuple[int, int]) -> Iterator[tuple[Ranges, tuple[int, int]]]:
@@ -228,10 +228,10 @@ def _product(left: Automaton, right: Automaton, wanted: bool) -> Automaton:
             steps += [(ranges, (1, target)) for target, ranges in right.edges[pair[1]].items()]
         for ranges, targets in _partition(steps):
             target_of_side = dict(targets)
-            if 0 in target_of_side and (1 in target_of_side or not wanted):
+            if 0 in target_of_side and (1 in target_of_side or not in_right):
                 yield ranges, (target_of_side[0], target_of_side.get(1, rejected))
 
-    return _explore((0, 0), moves, lambda pair: pair[0] in left.accepting and (pair[1] in right.accepting) == wanted)
+    return _explore((0, 0), moves, lambda pair: pair[0] in left.accepting and (pair[1] in right.accepting) == in_right)
 
 
 def _explore[State: Hashable](

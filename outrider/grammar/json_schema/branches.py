@@ -131,7 +131,7 @@ class SchemaNormalizer:
             branches = self._conjoin(branches, schema)
         if depth <= 0:
             return branches
-        return [settled for branch in branches for settled in self._settle(branch, depth - 1)]
+        return [narrowed for branch in branches for narrowed in self._apply_exclusions(branch, depth - 1)]
 
     def listed_values(self, branch: Branch) -> list[Any] | None:
         """The values of `enum` or `const` that meet every other keyword too. None if the branch has neither."""
@@ -207,21 +207,21 @@ class SchemaNormalizer:
                 consequence = {"required": needs} if isinstance(needs, list) else needs
                 yield [{"properties": {name: False}}, {"required": [name], "allOf": [consequence]}]
 
-    def _settle(self, start: Branch, depth: int) -> list[Branch]:
+    def _apply_exclusions(self, start: Branch, depth: int) -> list[Branch]:
         """Narrows a branch until no excluded schema can hold, as far as that can be expressed."""
-        settled: list[Branch] = []
+        narrowed: list[Branch] = []
         pending = [(start, frozenset[int]())]
         while pending:
             branch, handled = pending.pop()
             if not branch.excluded or branch.all("enum") or branch.all("const"):  # values are filtered one by one
-                settled.append(branch)
+                narrowed.append(branch)
                 continue
             schema, branch = branch.excluded[0], replace(branch, excluded=branch.excluded[1:])
             options = [branch] if id(schema) in handled else self._without(branch, schema, depth)
-            room = max(1, MAX_IMPLIED_BRANCHES - len(settled) - len(pending))
+            room = max(1, MAX_IMPLIED_BRANCHES - len(narrowed) - len(pending))
             handled |= {id(schema)} if isinstance(schema, dict) and "$ref" in schema else set()
             pending += [(option, handled) for option in reversed(options[:room])]
-        return settled
+        return narrowed
 
     def _without(self, branch: Branch, schema: Schema, depth: int) -> list[Branch]:
         if isinstance(schema, bool):

@@ -15,7 +15,7 @@ from outrider.grammar.json_schema.strings import QUOTE, StringRules
 
 MAX_WHITESPACE = 16
 _MAX_NAME_STATES = 256  # spent on keeping an extra key from repeating a named one
-_MAX_NAME_STATES_IN_ALL = 2048  # each costs a pass over the vocabulary, so later objects compare only first letters
+_MAX_NAME_STATES_IN_ALL = 2048  # each costs a scan of the vocabulary, so later objects compare only first letters
 _MAX_COUNTED_ITEMS = 128
 _MAX_UNIQUE_VALUES = 8  # unique items need a rule for each subset
 _PUNCTUATION = r"[,:}\]]"
@@ -42,7 +42,7 @@ class _JsonRules:
         self._document = document
         self._max_whitespace = max_whitespace
         self._rules = rules
-        self._brancher = SchemaNormalizer(document)
+        self._normalizer = SchemaNormalizer(document)
         self._strings = StringRules(rules)
         self._needs: dict[str, list[tuple[str, Sequence[Schema]]]] = {}  # the required properties of each value
         self._num_name_states = 0
@@ -79,7 +79,7 @@ class _JsonRules:
         key = ("value", tuple(sorted(distinct)), self._max_whitespace)
 
         def alternatives() -> Iterator[Alternative]:
-            for branch in self._brancher.branches(distinct.values()):
+            for branch in self._normalizer.branches(distinct.values()):
                 try:
                     for start, symbols in self._alternatives(branch, name):
                         yield ["" if lead is None else self._space(start, lead), *symbols]
@@ -94,7 +94,7 @@ class _JsonRules:
 
     def _alternatives(self, branch: Branch, name: str) -> Iterator[tuple[str, Alternative]]:
         """Each way to write a value, with an expression for how it starts."""
-        values = self._brancher.listed_values(branch)
+        values = self._normalizer.listed_values(branch)
         kinds = branch.intended_kinds if values is None else []
         forbidden = [value for values in branch.all(Not.ENUM) for value in values]
         for kind, options in (("boolean", (True, False)), ("null", (None,))):
@@ -122,19 +122,19 @@ class _JsonRules:
         """What follows the opening bracket."""
         low, high = branch.count_range("Items")
         layouts = [_item_layout(node) for node in branch.nodes]
-        num_placed = max((len(placed) for placed, _ in layouts), default=0)
-        if high is None and num_placed and all(rest is None for _, rest in layouts):
-            high = max(low, num_placed)  # as with keys, offer no items that the schema does not describe
+        num_prefix_items = max((len(prefix) for prefix, _ in layouts), default=0)
+        if high is None and num_prefix_items and all(rest is None for _, rest in layouts):
+            high = max(low, num_prefix_items)  # as with keys, offer no items that the schema does not describe
         contained = branch.all("contains") if 0 not in branch.all("minContains") else []
         num_contained = int(max(branch.all("minContains"), default=1)) if contained else 0
-        low, num_placed = max(low, num_contained), max(num_placed, num_contained)
+        low, num_prefix_items = max(low, num_contained), max(num_prefix_items, num_contained)
         identity = object()
 
         def schemas_at(index: int) -> list[Schema]:
-            own = [placed[index] if index < len(placed) else rest for placed, rest in layouts]
+            own = [prefix[index] if index < len(prefix) else rest for prefix, rest in layouts]
             return [schema for schema in own if schema is not None] + (contained if index < num_contained else [])
 
-        pool = self._unique_values(schemas_at(0)) if any(branch.all("uniqueItems")) and not num_placed else None
+        pool = self._unique_values(schemas_at(0)) if any(branch.all("uniqueItems")) and not num_prefix_items else None
 
         def after(count: int, used: frozenset[int] = frozenset()) -> str:
             return self._rules.rule((identity, count, used), partial(steps, count, used))
@@ -151,7 +151,7 @@ class _JsonRules:
                         yield [*comma, self._space(start, lead), *symbols, after(count + 1, used | {index})]
                 return
             item = [*comma, self._value(schemas_at(count), lead)]
-            if count < max(num_placed, 1) or (high is not None and high <= _MAX_COUNTED_ITEMS):
+            if count < max(num_prefix_items, 1) or (high is not None and high <= _MAX_COUNTED_ITEMS):
                 yield [*item, after(count + 1)]
             elif high is None and low <= _MAX_COUNTED_ITEMS:
                 yield [*item, after(count + (count < low))]
@@ -164,8 +164,8 @@ class _JsonRules:
 
     def _unique_values(self, schemas: list[Schema]) -> list[Any] | None:
         values: list[Any] = []
-        for branch in self._brancher.branches(schemas):
-            listed = self._brancher.listed_values(branch)
+        for branch in self._normalizer.branches(schemas):
+            listed = self._normalizer.listed_values(branch)
             if listed is None or len(values) + len(listed) > _MAX_UNIQUE_VALUES:
                 return None
             for value in listed:
@@ -218,7 +218,7 @@ class _JsonRules:
             schemas = branch.property_schemas(None, matched)
             if any(schema is False for schema in schemas):
                 continue
-            for key in self._brancher.branches([*branch.all("propertyNames"), {"type": "string"}]):
+            for key in self._normalizer.branches([*branch.all("propertyNames"), {"type": "string"}]):
                 if key.all("enum") or key.all("const"):
                     continue
                 keys = self._strings.automaton(Branch((*key.nodes, *({"pattern": pattern} for pattern in matched))))

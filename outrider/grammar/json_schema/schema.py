@@ -38,26 +38,23 @@ class Document:
     Subschemas are known by identity, so `root` must come from a JSON parser and stay unchanged.
     """
 
-    def __init__(self, root: Any, place: str = "#") -> None:
+    def __init__(self, root: Any, root_pointer: str = "#") -> None:
         self.root: Schema = root
-        self._place = place
+        self._root_pointer = root_pointer
         self._resolvers: dict[int, Any] = {}
         self._targets: dict[int, Schema] = {}
         try:
-            self._read()
+            dialect = self._find_dialect()
+            self.ignores_ref_siblings = dialect in (Draft4Validator, Draft6Validator, Draft7Validator)
+            # An empty registry has no way to retrieve, so no reference is ever fetched.
+            self._validator = dialect(self.root, registry=Registry())
+            self._follow_references(specification_with(dialect.ID_OF(dialect.META_SCHEMA)))
+            self._refuse_contradictions()
         except (AttributeError, OverflowError, RecursionError, TypeError, UnknownType, ValueError) as error:
             if isinstance(error, InvalidRequestError):
                 raise
             # What the metaschema lets pass: a broken URI, a huge repeat count, anything under an unknown keyword.
             raise self._refusal_at([], f"not a well-formed schema: {error}") from None
-
-    def _read(self) -> None:
-        dialect = self._find_dialect()
-        self.ignores_ref_siblings = dialect in (Draft4Validator, Draft6Validator, Draft7Validator)
-        # An empty registry has no way to retrieve, so no reference is ever fetched.
-        self._validator = dialect(self.root, registry=Registry())
-        self._follow_references(specification_with(dialect.ID_OF(dialect.META_SCHEMA)))
-        self._refuse_contradictions()
 
     def target_of(self, schema: dict[str, Any]) -> Schema:
         return self._targets[id(schema)]
@@ -78,7 +75,7 @@ class Document:
         return self._refusal_at(self._paths.get(id(schema), ()), reason)
 
     def _refusal_at(self, path: Iterable[str | int], reason: str) -> InvalidRequestError:
-        message = f"JSON schema at {self._place}{_pointer(path)}: {reason[-_MAX_MESSAGE_LENGTH:]}"
+        message = f"JSON schema at {self._root_pointer}{_pointer(path)}: {reason[-_MAX_MESSAGE_LENGTH:]}"
         return InvalidRequestError(message.encode(errors="backslashreplace").decode())  # a key may be a lone surrogate
 
     @cached_property

@@ -11,7 +11,7 @@ from outrider.grammar.json_schema import automata
 from outrider.grammar.json_schema.automata import ANY_CHARACTER, ANY_TEXT, Automaton, Ranges
 from outrider.grammar.json_schema.branches import Branch, Not
 
-# A rule for each count gives exact lengths and quick masks, but costs a pass over the vocabulary to compile.
+# A rule for each count gives exact lengths and quick masks, but costs a scan of the vocabulary to compile.
 MAX_COUNTED_LENGTH = 128
 _MAX_COUNTING_RULES = 512
 

@@ -1,41 +1,41 @@
-"""One request on the client's side: it shapes the scheduler's progress into deltas and an output."""
+"""One request on the client's side: it turns the scheduler's progress into deltas and an output."""
 
 import time
 import uuid
 from collections.abc import Callable
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from outrider.chat import RenderedChat
 from outrider.errors import Failure, describe_invalid
 from outrider.outputs import CompletionOutput, Delta, Logprob, RequestOutput, TokenLogprobs, ToolCall
 from outrider.protocol import messages as m
-from outrider.structured_outputs import StructuredOutputsParams
 
 
-class Generation:
+class PreparedRequest:
     """A checked request, ready to run once. `output` fills as it runs."""
 
     def __init__(
         self,
+        *,
         prompt: str | None,
         specs: list[m.RequestSpec],
         spec_bytes: int,
         chat: RenderedChat | None,
         text_of: Callable[[int], str],
         max_draft_size: int,
-        constraint: StructuredOutputsParams | None,
+        answer_class: type[BaseModel] | None,
     ) -> None:
-        self._answer_class = constraint.answer_class if constraint else None
+        self._answer_class = answer_class
         self.specs = specs
         self.spec_bytes = spec_bytes  # of each, on the wire
-        self.output = RequestOutput(uuid.uuid4().hex, prompt, specs[0].prompt, [])
+        samples = [CompletionOutput(index) for index in range(len(specs))]
+        self.output = RequestOutput(uuid.uuid4().hex, prompt, prompt_token_ids=specs[0].prompt, outputs=samples)
         self.output.metrics.spec_token_acceptance_counts = [0] * (max_draft_size + 1)
         self._wants_logprobs = specs[0].sampling.logprobs is not None
-        for index in range(len(specs)):
-            self.output.outputs.append(CompletionOutput(index))
-            if self._wants_logprobs:
-                self.output.outputs[-1].logprobs, self.output.outputs[-1].cumulative_logprob = [], 0.0
+        if self._wants_logprobs:
+            for sample in samples:
+                sample.logprobs, sample.cumulative_logprob = [], 0.0
         self._readers = [chat.new_reader() for _ in specs] if chat else None
         self._text_of = text_of
         self._started: float | None = None
@@ -47,11 +47,11 @@ class Generation:
             raise RuntimeError("a prepared request can run only once")
         self._started = time.perf_counter()
 
-    def absorb(self, index: int, progress: m.Progress, arrival: float) -> Delta:
+    def on_progress(self, index: int, progress: m.Progress, arrival: float) -> Delta:
         delta = Delta(
-            index,
-            progress.text,
-            progress.tokens,
+            index=index,
+            text=progress.text,
+            token_ids=progress.tokens,
             logprobs=list(map(self._logprobs, progress.logprobs)) if self._wants_logprobs else None,
             finish_reason=progress.finish_reason,
             stop_reason=progress.stop_reason,

@@ -1,4 +1,4 @@
-"""Runs a list of requests. It never waits, so the sync and async interfaces share it."""
+"""Submits a list of requests a window at a time, and submits them again if the scheduler is lost."""
 
 import time
 from collections import deque
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from outrider.client.connection import Connection
-from outrider.client.generation import Generation
+from outrider.client.prepared_request import PreparedRequest
 from outrider.client.router import ResponseRouter
 from outrider.outputs import Delta
 from outrider.protocol import messages as m
@@ -17,36 +17,39 @@ _MAX_SUBMITTED = 1024  # enough to keep a service full, and far below its queue'
 _MAX_SUBMITTED_BYTES = 1 << 27
 _MAX_RESUBMITS = 8  # without a new token; the request itself may be what kills the scheduler
 
-Arrival = tuple[m.Progress, float]
+Arrival = tuple[m.Progress, float]  # with the time at which it came
 
 
 @dataclass
 class _Sample:
-    request: int
-    index: int
+    request_index: int
+    sample_index: int
     tokens: list[int] = field(default_factory=list)
     num_resubmits: int = 0
 
 
-class Call:
-    """`notify` gets each arrival on the connection's thread, and the caller passes it on to `absorb`."""
+class Submitter:
+    """It never blocks, so the sync and async interfaces share it. Leaving it cancels what is still running.
+
+    `notify` gets each arrival on the connection's thread, and the caller passes it on to `on_arrival`.
+    """
 
     def __init__(
         self,
-        generations: Sequence[Generation],
+        requests: Sequence[PreparedRequest],
         connection: Connection,
         router: ResponseRouter,
         notify: Callable[[Arrival], None],
     ) -> None:
-        self._generations = generations
+        self._requests = requests
         self._connection = connection
         self._router = router
         self._notify = notify
-        self._unsent = deque(range(len(generations)))
+        self._unsent = deque(enumerate(requests))
         self._running: dict[int, _Sample] = {}  # by id
         self._running_bytes = 0
 
-    def __enter__(self) -> "Call":
+    def __enter__(self) -> "Submitter":
         self._submit_more()
         return self
 
@@ -60,38 +63,38 @@ class Call:
     def is_running(self) -> bool:
         return bool(self._running)
 
-    def absorb(self, arrival: Arrival) -> Iterator[tuple[int, Delta]]:
+    def on_arrival(self, arrival: Arrival) -> Iterator[tuple[int, Delta]]:
         """Gives the request's index and its delta, or nothing if the sample had to be submitted again."""
         progress, when = arrival
         sample = self._running[progress.id]
+        request = self._requests[sample.request_index]
         if progress.tokens:
             sample.tokens += progress.tokens
             sample.num_resubmits = 0
         if progress.finish_reason:
             del self._running[progress.id]
-            self._running_bytes -= self._generations[sample.request].spec_bytes
+            self._running_bytes -= request.spec_bytes
             if progress.failure in m.RETRYABLE:
-                self._connection.send(m.Cancel([progress.id]))  # it may have been on its way, and reach the new one
+                self._connection.send(m.Cancel([progress.id]))  # the old copy may yet reach the new scheduler
                 if sample.num_resubmits < _MAX_RESUBMITS:
                     sample.num_resubmits += 1
                     self._connection.send(m.Submit([self._register(sample)]))
                     return
             self._submit_more()
-        yield sample.request, self._generations[sample.request].absorb(sample.index, progress, when)
+        yield sample.request_index, request.on_progress(sample.sample_index, progress, when)
 
     def _submit_more(self) -> None:
         specs = []
         while self._unsent and len(self._running) < _MAX_SUBMITTED and self._running_bytes < _MAX_SUBMITTED_BYTES:
-            request = self._unsent.popleft()
-            self._generations[request].start()
-            specs += [self._register(_Sample(request, index)) for index in range(len(self._generations[request].specs))]
+            request_index, request = self._unsent.popleft()
+            request.start()
+            specs += [self._register(_Sample(request_index, index)) for index in range(len(request.specs))]
         if specs:
             self._connection.send(m.Submit(specs))
 
     def _register(self, sample: _Sample) -> m.RequestSpec:
-        notify = self._notify
+        notify, request = self._notify, self._requests[sample.request_index]
         id_ = self._router.expect(lambda event: notify((event, time.perf_counter())))  # type: ignore[arg-type]
         self._running[id_] = sample
-        self._running_bytes += self._generations[sample.request].spec_bytes
-        spec = self._generations[sample.request].specs[sample.index]
-        return msgspec.structs.replace(spec, id=id_, reply=sample.tokens.copy())
+        self._running_bytes += request.spec_bytes
+        return msgspec.structs.replace(request.specs[sample.sample_index], id=id_, reply=sample.tokens.copy())

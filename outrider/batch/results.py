@@ -1,4 +1,7 @@
-"""Rows of the output. Each names its job in its id, so the output is all that resuming needs."""
+"""The lines of the output: a result for each request.
+
+Each has the digests of its job in its id, so the output is all that resuming needs.
+"""
 
 import re
 from dataclasses import dataclass
@@ -15,9 +18,7 @@ _ID = re.compile(_ID_PREFIX + r"(\d{1,9})_(\w{16})_(\w{16})_(\d{1,18})")
 
 
 @dataclass(frozen=True)
-class RowMetadata:
-    """What a written row says of itself."""
-
+class ResultMetadata:
     version: int
     input_digest: str
     config_digest: str
@@ -56,13 +57,13 @@ class _Written(msgspec.Struct):
     error: _Error | None
 
 
-def read_stamp(row: bytes) -> RowMetadata | None:
+def read_metadata(result: bytes) -> ResultMetadata | None:
     try:
-        written = msgspec.json.decode(row, type=_Written)
+        written = msgspec.json.decode(result, type=_Written)
     except (ValueError, RecursionError):
         return None
     match, body = _ID.fullmatch(written.id), written.response.body
-    return match and RowMetadata(
+    return match and ResultMetadata(
         version=int(match[1]),
         input_digest=match[2],
         config_digest=match[3],
@@ -74,20 +75,20 @@ def read_stamp(row: bytes) -> RowMetadata | None:
     )
 
 
-def is_cut_row(data: bytes, input_digest: str) -> bool:
+def is_cut_result(data: bytes, input_digest: str) -> bool:
     """Whether a job on this input could have left these bytes by dying in the middle of a write."""
     start = f'{{"id":"{_ID_PREFIX}{FORMAT_VERSION}_{input_digest}'.encode()
     return start.startswith(data[: len(start)])
 
 
-def encode_row(
-    input_digest: str, config_digest: str, line: Line, custom_id: CustomId | None, result: Json | ApiError
+def encode_result(
+    input_digest: str, config_digest: str, line: Line, custom_id: CustomId | None, reply: Json | ApiError
 ) -> bytes:
-    row_id = f"{_ID_PREFIX}{FORMAT_VERSION}_{input_digest}_{config_digest}_{line.index}"
-    status, body, error = 200, result, None
-    if isinstance(result, ApiError):
-        status, body = result.status, result.body()
-        error = {"code": result.code, "message": f"line {line.number}: {result}", "line": line.number}
-    response = {"status_code": status, "request_id": row_id, "body": body}
-    row = {"id": row_id, "custom_id": custom_id, "index": line.index, "response": response, "error": error}
-    return msgspec.json.encode(row) + b"\n"
+    result_id = f"{_ID_PREFIX}{FORMAT_VERSION}_{input_digest}_{config_digest}_{line.index}"
+    status, body, error = 200, reply, None
+    if isinstance(reply, ApiError):
+        status, body = reply.status, reply.body()
+        error = {"code": reply.code, "message": f"line {line.number}: {reply}", "line": line.number}
+    response = {"status_code": status, "request_id": result_id, "body": body}
+    result = {"id": result_id, "custom_id": custom_id, "index": line.index, "response": response, "error": error}
+    return msgspec.json.encode(result) + b"\n"

@@ -47,13 +47,13 @@ def overlap(args: argparse.Namespace) -> None:
             together = tokens_per_second(llm, [PROMPTS[:8]], args.tokens)
         waited = (status["seconds"]["drafting"] - before) / (4 * args.tokens)
         print(
-            f"overlap {is_on}: one stream {alone:.1f} tokens/s, waiting {1000 * waited:.2f} ms a token for drafts, "
-            f"hit rate {status['speculation']['ahead']['hit_rate']:.0%}; eight streams {together:.1f} tokens/s"
+            f"overlap {is_on}: one request {alone:.1f} tokens/s, waiting {1000 * waited:.2f} ms a token for drafts, "
+            f"hit rate {status['speculation']['ahead']['hit_rate']:.0%}; eight requests {together:.1f} tokens/s"
         )
 
 
 def replicas(args: argparse.Namespace) -> None:
-    """Two one-core scorers against one, with 32 streams and no drafter."""
+    """Two one-core scorers against one, with 32 requests and no drafter."""
     speeds = []
     for count in (1, 2):
         with start(args, speculative_config=PLAIN, scorer=ONE_CORE | {"replicas": count}) as llm:
@@ -88,8 +88,8 @@ def distance(args: argparse.Namespace) -> None:
         metrics = [output.metrics for output in llm.generate(PROMPTS, params(args.tokens), use_tqdm=False)]
     first = np.percentile([each.time_to_first_token for each in metrics], [50, 99])
     later = np.percentile([each.decode_time / (args.tokens - 1) for each in metrics], [50, 99])
-    print(f"one stream {alone:.1f} tokens/s")
-    print(f"32 streams, median and 99th percentile: first token {first.round(3)} s, each later one {later.round(4)} s")
+    print(f"one request {alone:.1f} tokens/s")
+    print(f"32 requests, median and 99th percentile: first token {first.round(3)} s, each later one {later.round(4)} s")
 
 
 def main() -> None:

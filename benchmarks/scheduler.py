@@ -38,20 +38,20 @@ class Simulation:
         for scorer in scorers:
             self.post(scorer, m.SCHEDULER, ready)
         self.post("proposer/0", m.SCHEDULER, m.ProposerReady(["simulated"]))
-        self._settle()
+        self._deliver_all()
 
-    def run(self, num_streams: int, num_tokens: int) -> None:
+    def run(self, num_requests: int, num_tokens: int) -> None:
         self.seconds, self.num_tokens = 0.0, 0
         self.sizes.clear()
-        prompts = [self._random.choices(range(VOCAB_SIZE), k=32) for _ in range(num_streams)]
+        prompts = [self._random.choices(range(VOCAB_SIZE), k=32) for _ in range(num_requests)]
         specs = [m.RequestSpec(id_, prompt, num_tokens) for id_, prompt in enumerate(prompts)]
         self.post("client", m.SCHEDULER, m.Submit(specs))
-        self._settle()
+        self._deliver_all()
 
     def post(self, sender: str, to: str, message: m.Message) -> None:
         self._mail.append((to, m.encode(m.Envelope(sender, 0, to, message))))
 
-    def _settle(self) -> None:
+    def _deliver_all(self) -> None:
         while self._mail:
             to, data = self._mail.popleft()
             started = time.process_time()
@@ -82,8 +82,8 @@ class Simulation:
 
 
 def _scores(item: m.ScoreRequest) -> m.RequestScores:
-    num_rows = len(item.draft) + 1 if item.end_position >= 32 else 0
-    return m.RequestScores(item.update.key, item.draft, dict.fromkeys(range(num_rows), m.PositionScore(RIGHT)))
+    num_positions = len(item.draft) + 1 if item.end_position >= 32 else 0
+    return m.RequestScores(item.update.key, item.draft, dict.fromkeys(range(num_positions), m.PositionScore(RIGHT)))
 
 
 def main() -> None:
@@ -95,11 +95,11 @@ def main() -> None:
     for draft_size in (0, 5, 31):
         simulation = Simulation(args.scorers, draft_size)
         simulation.run(1, args.tokens)
-        step = {kind: size for kind, size in simulation.sizes.items() if kind not in ("Submit", "Forget")}
+        step = {kind: size for kind, size in simulation.sizes.items() if kind not in ("Submit", "FinishedRequests")}
         print(f"drafts of {draft_size}: at most {sum(step.values())} bytes a step for one request {step}")
         if draft_size <= 5:
             simulation.run(args.streams, args.tokens)
-            print(f"  {args.streams} streams: {simulation.num_tokens / simulation.seconds:,.0f} tokens a CPU second")
+            print(f"  {args.streams} requests: {simulation.num_tokens / simulation.seconds:,.0f} tokens a CPU second")
         simulation.scheduler.close()
 
 

@@ -29,7 +29,7 @@ from outrider.conformance.tiny import save_model
 from tests.server.support import running_server
 from tests.support.cluster import Cluster, wait_until
 from tests.support.engine import is_idle, local
-from tests.support.faults import actors, inflict, whole
+from tests.support.faults import actors, await_replacement, strike, whole
 
 NAME = "soak"
 SERVICE = {
@@ -107,7 +107,9 @@ class Soak:
                 if self._progress > end:
                     break
                 self._log(f"{fault} {address}")
-                inflict(self._llm, self._cluster, fault, address)
+                before = whole(self._llm)
+                strike(self._cluster, fault, address, before)
+                await_replacement(self._llm, address, before)
                 self.faults[fault] += 1
         self._name_actors()
 
@@ -127,10 +129,10 @@ def check_scheduler(llm: Handle) -> list[str]:
     problems = [] if holds_soon(lambda: is_idle(llm)) else ["requests or cache blocks are left"]
     status = llm.status()
     counts = status["totals"] | status["speculation"]
-    wanted = {name: counts[name] for name in ("preemptions", "prefix_cache_hits", "draft_tokens", "accepted_tokens")}
-    print(f"The last scheduler made {counts['generation_tokens']} tokens: {wanted}")
+    required = {name: counts[name] for name in ("preemptions", "prefix_cache_hits", "draft_tokens", "accepted_tokens")}
+    print(f"The last scheduler made {counts['generation_tokens']} tokens: {required}")
     print(f"It has left: {status['requests']}, {status['cache']}")
-    return problems + [f"the run had no {name}" for name, count in wanted.items() if not count]
+    return problems + [f"the run had no {name}" for name, count in required.items() if not count]
 
 
 def check_processes(processes: Processes, allowed: Callable[[], set[psutil.Process]], when: str) -> list[str]:

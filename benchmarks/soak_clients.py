@@ -138,7 +138,7 @@ class Clients:
         _expect(_joined(pieces), _joined([vars(sample) for sample in plain.outputs]), prompt, fields)
 
     async def _give_up(self, request: Awaitable[Any]) -> None:
-        """At any stage: queued, compiling, in its prompt, decoding or preempted."""
+        """At any stage: queued, compiling, in prefill, decoding or preempted."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(request, self._random.expovariate(5))
 

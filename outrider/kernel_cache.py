@@ -74,7 +74,7 @@ class _CheckedFiles(caching.IndexDataCacheFile):
         return Path(f"{self._stem}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.nbc")
 
     def _checksum(self, key: Any, payload: bytes) -> bytes:
-        """An entry from other source or another Numba fails it too, and is replaced."""
+        """It covers the source and Numba's version too, so a stale entry is replaced like a damaged one."""
         origin = repr((key, self._source_stamp, numba.__version__)).encode()
         return hashlib.sha256(origin + payload).hexdigest().encode()
 

@@ -19,6 +19,7 @@ from outrider.protocol import messages as m
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
+NO_SCHEDULER = -1  # in place of an incarnation, and lower than any
 
 
 class Role(Protocol):
@@ -64,9 +65,9 @@ class Host:
         self._forward = forward
         self._roles: dict[str, Role] = {}
         self._inbox: queue.SimpleQueue[bytes | Callable[[], None] | None] = queue.SimpleQueue()
-        self._scheduler_incarnation = -1
+        self._scheduler_incarnation = NO_SCHEDULER
         self.loaded = threading.Event()
-        self.num_turns = 0  # rises even while idle, so it stands still only if the thread is stuck
+        self.num_iterations = 0  # of the loop; it rises even while idle, unless the thread is stuck
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="outrider-host", daemon=True)
 
@@ -77,12 +78,12 @@ class Host:
     def deliver(self, data: bytes) -> None:
         self._inbox.put(data)
 
-    def call_in_turn(self, action: Callable[[], None]) -> None:
+    def call_in_order(self, action: Callable[[], None]) -> None:
         """On the roles' thread, after the messages that have come so far and before any others."""
         self._inbox.put(action)
 
-    def follow(self, scheduler_incarnation: int) -> None:
-        """From now on only this scheduler is listened to. Call it in turn, or before `start`."""
+    def follow_scheduler(self, scheduler_incarnation: int) -> None:
+        """From now on only this scheduler is listened to. Call it through `call_in_order`, or before `start`."""
         if scheduler_incarnation > self._scheduler_incarnation and m.SCHEDULER not in self._specs:
             self._scheduler_incarnation = scheduler_incarnation
             for address, role in list(self._roles.items()):
@@ -91,7 +92,7 @@ class Host:
                     self._announce(address)
 
     def stop(self) -> None:
-        """Returns once the message in hand is dealt with and the roles are closed."""
+        """Returns once the current message is handled and the roles are closed."""
         self._is_stopping = True
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
@@ -112,11 +113,11 @@ class Host:
         for address in sorted(self._specs, key=lambda address: not address.startswith("scorer")):
             if self._is_stopping or not self._guarded(address, self._start, address):
                 break
-        # For this thread alone. After a small operation, torch's helpers would spin against the kernels' threads.
+        # For this thread alone. After a small operation, torch's threads would spin on the kernels' cores.
         threadpoolctl.threadpool_limits(1, "openmp")
         self.loaded.set()
         while not self._is_stopping:
-            self.num_turns += 1
+            self.num_iterations += 1
             try:
                 data = self._inbox.get(timeout=_TICK_SECONDS)
             except queue.Empty:

@@ -1,6 +1,6 @@
 """Carries messages between Ray actors: once each, and in the order that each sender sent them.
 
-A model pass leaves the CPU's caches cold, and a Ray call then takes over a millisecond, five times a step.
+A forward pass leaves the CPU's caches cold, and a Ray call then takes over a millisecond, five times a step.
 So actors on one node use a Unix socket, which only their user can reach. Between nodes, they use Ray calls.
 """
 
@@ -29,31 +29,32 @@ class Endpoint:
     socket: str
 
 
-class Sequencer:
-    """Restores one sender's order, since an actor may run calls in any, and drops the repeats of a retry."""
+class Sequencer[Item]:
+    """Restores the order of one sender's calls, since an actor may run them in any, and drops those that repeat."""
 
     def __init__(self) -> None:
         self._next = 0
-        self._early: dict[int, list[bytes]] = {}
+        self._early: dict[int, Item] = {}
 
-    def accept(self, number: int, batch: list[bytes]) -> list[bytes]:
+    def accept(self, number: int, item: Item) -> list[Item]:
+        """Returns the items that are now in order."""
         if number >= self._next:
-            self._early[number] = batch
+            self._early[number] = item
         ready = []
         while self._next in self._early:
-            ready += self._early.pop(self._next)
+            ready.append(self._early.pop(self._next))
             self._next += 1
         return ready
 
 
-class _CallOutlet:
+class _RayCallSender:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
-        self._link = uuid.uuid4().hex
+        self._id = uuid.uuid4().hex
         self._numbers = itertools.count()
 
     def send(self, data: bytes) -> None:
-        self._actor.deliver.remote(self._link, next(self._numbers), [data])
+        self._actor.deliver.remote(self._id, next(self._numbers), data)
 
 
 def this_node() -> str | None:
@@ -62,13 +63,13 @@ def this_node() -> str | None:
 
 
 class Transport:
-    """One process's ends of its links. `on_message` is called on any thread."""
+    """One process's inbox and its senders. `on_message` is called on any thread."""
 
     def __init__(self, on_message: Callable[[bytes], object], actor: Any = None) -> None:
         self._on_message = on_message
         self._sending, self._receiving = threading.Lock(), threading.Lock()
-        self._sequencers: dict[str, Sequencer] = defaultdict(Sequencer)
-        self._outlets: dict[str, zmq.Socket | _CallOutlet] = {}  # by the receiver's socket
+        self._sequencers: dict[str, Sequencer[bytes]] = defaultdict(Sequencer)
+        self._senders: dict[str, zmq.Socket | _RayCallSender] = {}  # by the receiver's socket
         self._zmq = zmq.Context()
         self._zmq.sndhwm = self._zmq.rcvhwm = 0  # no limit, so that a frozen receiver never blocks a sender
         # Beside Ray's own sockets, whose paths are known to be short enough, and which go when the node does.
@@ -76,7 +77,7 @@ class Transport:
         self.endpoint = Endpoint(actor, ray.get_runtime_context().get_node_id(), f"ipc://{self._folder}/s")
         inbox = self._zmq.socket(zmq.PULL)
         inbox.bind(self.endpoint.socket)
-        threading.Thread(target=self._listen, args=[inbox], name="outrider-links", daemon=True).start()
+        threading.Thread(target=self._listen, args=[inbox], name="outrider-transport", daemon=True).start()
 
     def reaches_socket(self, to: Endpoint) -> bool:
         """ZeroMQ would retry for ever, and in silence, a socket that belongs to another user."""
@@ -84,29 +85,29 @@ class Transport:
 
     def send(self, to: Endpoint, data: bytes) -> None:
         with self._sending:
-            if to.socket not in self._outlets:
-                self._outlets[to.socket] = self._open(to)
-            self._outlets[to.socket].send(data)
+            if to.socket not in self._senders:
+                self._senders[to.socket] = self._open(to)
+            self._senders[to.socket].send(data)
 
     def drop(self, to: Endpoint) -> None:
         """Forgets a receiver, and what it has not yet taken."""
         with self._sending:
-            if isinstance(outlet := self._outlets.pop(to.socket, None), zmq.Socket):
-                outlet.close(linger=0)
+            if isinstance(sender := self._senders.pop(to.socket, None), zmq.Socket):
+                sender.close(linger=0)
 
     def close(self) -> None:
-        """For links that only receive."""
+        """Only for a transport that has sent nothing."""
         self._zmq.term()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def receive(self, link: str, number: int, batch: list[bytes]) -> None:
+    def receive(self, sender_id: str, number: int, data: bytes) -> None:
         with self._receiving:
-            for data in self._sequencers[link].accept(number, batch):
-                self._on_message(data)
+            for ready in self._sequencers[sender_id].accept(number, data):
+                self._on_message(ready)
 
-    def _open(self, to: Endpoint) -> zmq.Socket | _CallOutlet:
+    def _open(self, to: Endpoint) -> zmq.Socket | _RayCallSender:
         if to.node != self.endpoint.node:
-            return _CallOutlet(to.actor)
+            return _RayCallSender(to.actor)
         socket = self._zmq.socket(zmq.PUSH)
         socket.connect(to.socket)
         return socket

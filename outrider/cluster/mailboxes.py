@@ -9,16 +9,16 @@ from outrider.actors.transport import Endpoint, Sequencer
 from outrider.protocol.messages import Event
 
 POLL_SECONDS = 2.0
-LEASE_SECONDS = 15.0  # a client that is silent for longer is taken for dead
+LEASE_SECONDS = 15.0  # a client that is silent for longer is assumed dead
 
 
 @dataclass
 class Mailbox:
     """Events stay until a later fetch shows that they arrived, so a retried fetch loses none."""
 
-    push_to: Endpoint | None = None  # a client on this node gets its events at once, and fetches only to keep its lease
+    push_to: Endpoint | None = None  # a client on this node gets events at once, and fetches only to renew its lease
     last_heard: float = field(default_factory=time.monotonic)
-    posts: Sequencer = field(default_factory=Sequencer)
+    posts: Sequencer[list[bytes]] = field(default_factory=Sequencer)
     _events: list[Event] = field(default_factory=list)
     _num_dropped: int = 0
     _changed: asyncio.Event = field(default_factory=asyncio.Event)

@@ -15,8 +15,8 @@ from outrider.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_QUIET_SECONDS = 5.0
-_TOKEN_BUNDLE = {"memory": 1.0}  # a bundle must hold something, and every node has memory
+_WARN_AFTER_SECONDS = 5.0
+_MINIMAL_BUNDLE = {"memory": 1.0}  # a bundle must hold something, and every node has memory
 
 
 @contextlib.asynccontextmanager
@@ -25,13 +25,13 @@ async def reserved(address: str, role: RoleConfig, timeout: float) -> AsyncItera
     if not role.bundle and not role.labels:
         yield {}
         return
-    group = ray.util.placement_group([role.bundle or _TOKEN_BUNDLE], bundle_label_selector=[role.labels])
+    group = ray.util.placement_group([role.bundle or _MINIMAL_BUNDLE], bundle_label_selector=[role.labels])
     try:
         ready = asyncio.ensure_future(group.ready())
-        await asyncio.wait([ready], timeout=min(timeout, _QUIET_SECONDS))
-        if not ready.done() and timeout > _QUIET_SECONDS:
+        await asyncio.wait([ready], timeout=min(timeout, _WARN_AFTER_SECONDS))
+        if not ready.done() and timeout > _WARN_AFTER_SECONDS:
             logger.warning("the %s is waiting: %s", address, _shortage(role))
-            await asyncio.wait([ready], timeout=timeout - _QUIET_SECONDS)
+            await asyncio.wait([ready], timeout=timeout - _WARN_AFTER_SECONDS)
         if not ready.done():
             ready.cancel()
             raise ConfigError(f"the {address} was not placed within {timeout:g} s: {_shortage(role)}")

@@ -57,7 +57,7 @@ def start(home: Path) -> None:
 
 def private_environment(home: Path) -> dict[str, str]:
     """For Ray processes that address nothing outside this machine and write nothing into the user's home."""
-    # Without this file, Ray's head asks the cloud metadata addresses which provider it is on.
+    # Without this file, Ray's head node asks the cloud metadata addresses which provider it is on.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     (home / "auth_token").write_text(secrets.token_hex(32))
     return {
@@ -71,7 +71,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "GRPC_ENABLE_FORK_SUPPORT": "0",  # its fork handlers sometimes crash Ray Client's server
         "RAY_worker_niceness": "0",  # at Ray's 15, any busy program would starve the scorer
-        # A pass waits for each of its threads, so Ray's own chores delay it by as long as they take.
+        # A forward pass waits for its slowest thread, so any background work of Ray's delays it.
         "RAY_enable_metrics_collection": "0",
         "REPORTER_UPDATE_INTERVAL_MS": "600000",
     }
@@ -105,7 +105,7 @@ def _temporary_parent() -> str:
 
 
 def _remove_abandoned_homes(parent: str) -> None:
-    """Those of this user's processes that were killed, which the system has unlocked."""
+    """Those that this user's killed processes left behind. Their locks were released when they died."""
     for path in Path(parent).glob(f"outrider*/{_LOCK_NAME}"):
         with contextlib.suppress(OSError):
             if path.parent.lstat().st_uid == os.getuid():

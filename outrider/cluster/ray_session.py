@@ -1,4 +1,4 @@
-"""This process's link to Ray: the caller's own, one to a cluster, or a private Ray on loopback."""
+"""This process's connection to Ray: the caller's own, one to a cluster, or a private Ray on loopback."""
 
 import atexit
 import contextlib
@@ -15,7 +15,7 @@ from outrider.errors import ConfigError
 
 
 class _Session:
-    """Counts its users. A link that we opened is closed with the last one, and the caller's is left alone."""
+    """Counts its users. A connection that we opened is closed with the last one, and the caller's is left alone."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

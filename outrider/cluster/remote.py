@@ -137,7 +137,7 @@ class RemoteConnection:
         self._max_silence = max(LEASE_SECONDS, info.config["recovery_timeout"])
         self._inbox: queue.SimpleQueue[m.Message | Callable[[], None] | None] = queue.SimpleQueue()
         self._mailbox: _Mailbox | None = None
-        self._links = Transport(self._on_pushed) if this_node() == info.front_node else None
+        self._transport = Transport(self._on_pushed) if this_node() == info.front_node else None
         self._thread = threading.Thread(target=self._run, name="outrider-client", daemon=True)
         self._thread.start()
         _open_connections.add(self)
@@ -152,8 +152,8 @@ class RemoteConnection:
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
-        if self._links:
-            threading.Thread(target=self._links.close, daemon=True).start()  # this may be its listening thread
+        if self._transport:
+            threading.Thread(target=self._transport.close, daemon=True).start()  # this may be its listening thread
         if self._owns_service:
             _stop(self._front)
         session.release()
@@ -169,7 +169,7 @@ class RemoteConnection:
                 while True:
                     items.append(self._inbox.get_nowait())
             try:
-                self._exchange(items)
+                self._post_and_fetch(items)
             except Exception as error:
                 self._mailbox = None
                 logger.warning("the service is gone: %s", error)  # Ray's text names nodes, so it stays out of replies
@@ -177,7 +177,7 @@ class RemoteConnection:
             if None in items:
                 return
 
-    def _exchange(self, items: list[Any]) -> None:
+    def _post_and_fetch(self, items: list[Any]) -> None:
         if not ray.is_initialized():  # or else a call would start a Ray of its own
             raise ServiceError("Ray was shut down")
         for item in filter(callable, items):
@@ -189,20 +189,20 @@ class RemoteConnection:
             raise ServiceError(f"its front actor has not answered for {self._max_silence:g} s")
         if mailbox and mailbox.is_open and not mailbox.is_fetching and self._listener.is_waiting():
             mailbox.is_fetching = True
-            self._then(self._front.fetch.remote(mailbox.client, mailbox.num_received), mailbox, self._on_fetched)
+            self._when_done(self._front.fetch.remote(mailbox.client, mailbox.num_received), mailbox, self._on_fetched)
 
     def _post(self, messages: list[Any]) -> None:
-        if self._mailbox is None or self._mailbox.has_lapsed():
+        if self._mailbox is None or self._mailbox.has_expired():
             self._mailbox = _Mailbox()
         mailbox = self._mailbox
         batch = [m.encode(m.Envelope(mailbox.client, 0, m.SCHEDULER, message)) for message in messages]
-        push_to = self._links and self._links.endpoint
-        self._then(
+        push_to = self._transport and self._transport.endpoint
+        self._when_done(
             self._front.post.remote(mailbox.client, mailbox.num_posted, batch, push_to), mailbox, self._on_posted
         )
         mailbox.num_posted += 1
 
-    def _then(self, reference: Any, mailbox: "_Mailbox", action: Callable[["_Mailbox", Any], None]) -> None:
+    def _when_done(self, reference: Any, mailbox: "_Mailbox", action: Callable[["_Mailbox", Any], None]) -> None:
         """Has this connection's thread take the call's result, unless the mailbox is replaced first."""
 
         def take(future: Future[Any]) -> None:
@@ -246,8 +246,8 @@ class _Mailbox:
         self.silence += min(self._last_counted - before, POLL_SECONDS)
         return self.silence
 
-    def has_lapsed(self) -> bool:
-        """An idle client lets its lease run out, and opens a new mailbox when it next has something to say."""
+    def has_expired(self) -> bool:
+        """An idle client lets its lease expire, and opens a new mailbox for its next message."""
         return self.is_open and not self.is_fetching and time.monotonic() > self.last_used + LEASE_SECONDS / 3
 
 

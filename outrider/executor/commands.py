@@ -1,4 +1,4 @@
-"""What the leader tells a follower. A follower says only that it can join, as None, or why it ends, as a `Failure`."""
+"""What the driver tells the other ranks. They reply only with None when ready, or with a `Failure` as they exit."""
 
 import msgspec
 
@@ -16,11 +16,11 @@ class Move(msgspec.Struct, tag=True):
     moves: list[tuple[int, int]]
 
 
-class Pass(msgspec.Struct, tag=True):
+class Forward(msgspec.Struct, tag=True):
     seqs: list[SequenceInput]
 
 
-Order = Load | Move | Pass
+Command = Load | Move | Forward
 
-encode = msgspec.msgpack.Encoder(enc_hook=list).encode  # a span may hold ranges
-decode = msgspec.msgpack.Decoder(Order).decode
+encode = msgspec.msgpack.Encoder(enc_hook=list).encode  # a `SequenceInput` may hold ranges
+decode = msgspec.msgpack.Decoder(Command).decode

@@ -1,29 +1,29 @@
-"""Disposable worker processes, forked from one parent that has already paid for importing xgrammar."""
+"""Disposable worker processes, forked from a fork server that has already imported xgrammar."""
 
 import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 import msgspec
 import psutil
 
+from outrider.child_process import start_child
 from outrider.errors import Failure, ServiceError
 from outrider.protocol.grammar_spec import GrammarSpec
 from outrider.text.vocabulary import Vocabulary
 
-_NICENESS = 5  # a quarter of a contended core: it slows a step by less than a step, and still gets done
+_NICENESS = 5  # about a quarter of a contended core, so decoding slows little and the job still finishes
 _POLL_SECONDS = 0.05
-# A job's limit is on CPU time. Other waits count polls, so that a pause of this process counts as one.
+# A job's limit is on CPU time. Other timeouts count polls, so that time when this process is paused is left out.
 _MAX_POLLS = 6000
 _MAX_IDLE_WORKERS = 3
+FORK = b"fork"  # asks the fork server for a worker; its only other request is the pid of one to kill
 
 
 class Setup(msgspec.Struct):
@@ -48,7 +48,7 @@ class JobLostError(Exception):
 class _Worker:
     pid: int
     connection: Connection
-    parent: "_Parent"
+    server: "_ForkServer"
 
 
 class WorkerPool:
@@ -57,14 +57,14 @@ class WorkerPool:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._lock = threading.Lock()
-        self._parent: _Parent | None = None
+        self._server: _ForkServer | None = None
         self._idle: list[_Worker] = []
         self._is_closed = threading.Event()
 
     def start(self) -> None:
         """Starts the import in the background, if it has not begun."""
         with self._lock:
-            self._live_parent()
+            self._live_server()
 
     def run(self, job: Job, is_wanted: Callable[[], bool] = lambda: True) -> bytes:
         worker = self._take()
@@ -101,42 +101,42 @@ class WorkerPool:
             for worker in self._idle:
                 worker.connection.close()
             self._idle.clear()
-            if self._parent:
-                self._parent.close()
+            if self._server:
+                self._server.close()
 
-    def _live_parent(self) -> "_Parent":
+    def _live_server(self) -> "_ForkServer":
         if self._is_closed.is_set():
             raise JobLostError("was stopped")
-        if self._parent is None or self._parent.has_exited():
-            if self._parent:
-                self._parent.close()
-            self._parent = _Parent(self._setup, self._is_closed)
-        return self._parent
+        if self._server is None or self._server.has_exited():
+            if self._server:
+                self._server.close()
+            self._server = _ForkServer(self._setup, self._is_closed)
+        return self._server
 
     def _take(self) -> _Worker:
         with self._lock:
-            parent = self._live_parent()
+            server = self._live_server()
             while self._idle:
                 worker = self._idle.pop()
-                if worker.parent is parent and not worker.connection.poll():  # readable means that it has died
+                if worker.server is server and not worker.connection.poll():  # readable means that it has died
                     return worker
-                worker.parent.kill(worker)
-            return parent.fork()
+                worker.server.kill(worker)
+            return server.fork()
 
     def _give_back(self, worker: _Worker) -> None:
         with self._lock:
             if len(self._idle) < _MAX_IDLE_WORKERS and not self._is_closed.is_set():
                 self._idle.append(worker)
             else:
-                worker.parent.kill(worker)
+                worker.server.kill(worker)
 
     def _discard(self, worker: _Worker) -> None:
         with self._lock:
-            worker.parent.kill(worker)
+            worker.server.kill(worker)
 
 
 def low_niceness() -> int:
-    """Counted from this process's own, since Ray starts its workers at 15."""
+    """Counted from this process's own, since Ray may start its workers at 15."""
     return os.getpriority(os.PRIO_PROCESS, os.getpid()) + _NICENESS
 
 
@@ -151,23 +151,15 @@ def _cpu_seconds(process: psutil.Process) -> float:
     return times.user + times.system
 
 
-class _Parent:
+class _ForkServer:
     """The process that forks workers. Only it kills and reaps them, so a pid is never stale when it is used."""
 
     def __init__(self, setup: Setup, is_closed: threading.Event) -> None:
         self._unsent_setup: Setup | None = setup
         self._is_closed = is_closed
-        self._control, theirs = Pipe()
         # Forking is safe only with a single thread, and BLAS would start more.
-        settings = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "outrider.grammar.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | settings,
-                process_group=0,  # Ctrl-C in a terminal is for the caller to handle
-            )
+        single_threaded = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        self._process, self._control = start_child("outrider.grammar.worker", **single_threaded)
 
     def has_exited(self) -> bool:
         return self._process.poll() is not None
@@ -178,7 +170,7 @@ class _Parent:
                 self._receive()  # it has finished importing
                 self._control.send_bytes(msgspec.msgpack.encode(self._unsent_setup))
                 self._unsent_setup = None
-            self._control.send_bytes(b"")
+            self._control.send_bytes(FORK)
             pid = int(self._receive())
             with socket.socket(fileno=os.dup(self._control.fileno())) as control:
                 control.setblocking(True)

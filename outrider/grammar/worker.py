@@ -1,4 +1,4 @@
-"""The program behind `WorkerPool`: a parent that forks workers on request, and the workers themselves."""
+"""The program behind `WorkerPool`: the fork server, and the workers that it forks."""
 
 import gc
 import os
@@ -6,7 +6,6 @@ import re
 import resource
 import signal
 import socket
-import sys
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -14,13 +13,14 @@ from multiprocessing.connection import Connection
 import msgspec
 import psutil
 
+from outrider.child_process import connect_to_parent
 from outrider.errors import Failure, InvalidReplyError, InvalidRequestError, OutriderError
 from outrider.grammar.build import build_for_masks
 from outrider.grammar.check import Checker
 from outrider.grammar.ebnf import text_of
 from outrider.grammar.json_schema import automata
 from outrider.grammar.loader import GrammarLoader, serialize
-from outrider.grammar.pool import Job, Setup, lower_priority
+from outrider.grammar.pool import FORK, Job, Setup, lower_priority
 
 _GRACE_SECONDS = 5
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+: (Check failed: .*? is false: )?")
@@ -41,14 +41,14 @@ class _Jobs:
             resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         while True:
             job = msgspec.msgpack.decode(connection.recv_bytes(), type=Job)
-            # The timer ends the work even in native code, should no process be left to kill it.
+            # The timer ends the work even in native code, in case no process is left to kill it.
             signal.setitimer(signal.ITIMER_PROF, job.seconds + _GRACE_SECONDS)
             result = self._run(job)
             signal.setitimer(signal.ITIMER_PROF, 0)
             connection.send_bytes(msgspec.msgpack.encode(result))
 
     def _run(self, job: Job) -> bytes | Failure:
-        automata.searching.cache_clear()  # it knows no salt
+        automata.searching.cache_clear()  # it would be shared between cache salts
         try:
             if job.text is None:
                 return self._compile(job)
@@ -58,7 +58,7 @@ class _Jobs:
             return Failure.of(error)
         except Exception as error:
             if isinstance(error, MemoryError) or "bad_alloc" in str(error):
-                raise  # the heap is in doubt, so this worker must go
+                raise  # the heap may be corrupt, so this worker exits
             reason = _LOG_PREFIX.sub("", str(error)).strip()[:500]
             if job.text is None:
                 return Failure.of(InvalidRequestError(f"{job.spec.kind} cannot be compiled: {reason}"))
@@ -75,12 +75,11 @@ class _Jobs:
 
 
 def _fork_on_request(control: Connection, workers: set[int]) -> None:
-    """An empty message asks for a new worker, and a pid asks for that worker's death."""
-    control.send_bytes(b"")
+    control.send_bytes(b"")  # the imports are done
     jobs = _Jobs(msgspec.msgpack.decode(control.recv_bytes(), type=Setup))
     gc.freeze()  # or each worker's collector would copy the pages that they share
     while True:
-        if request := control.recv_bytes():
+        if (request := control.recv_bytes()) != FORK:
             workers.remove(int(request))
             _kill(int(request))
             control.send_bytes(b"")
@@ -108,7 +107,7 @@ def main() -> None:
     workers: set[int] = set()
     try:
         with suppress(EOFError, ConnectionError):  # the pool has closed, or its process has died
-            _fork_on_request(Connection(int(sys.argv[1])), workers)
+            _fork_on_request(connect_to_parent(), workers)
     finally:
         for pid in workers:
             _kill(pid)

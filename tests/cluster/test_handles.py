@@ -147,7 +147,7 @@ def test_a_client_whose_socket_is_out_of_the_services_reach_is_served(service, e
     script = """
         import os
         llm = connect("shared", ADDRESS)
-        os.unlink(llm._connection._links.endpoint.socket.removeprefix("ipc://"))
+        os.unlink(llm._connection._transport.endpoint.socket.removeprefix("ipc://"))
         print(json.dumps(tokens(llm.generate("hello", PARAMS))))
     """
     assert service.run(script) == expected

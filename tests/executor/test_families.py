@@ -1,4 +1,4 @@
-"""Each style of plan, with the shards on threads of this process, joined by Gloo."""
+"""Each style of plan, with the ranks on threads of this process, joined by Gloo."""
 
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -47,7 +47,7 @@ def sharded_logits(folder, size, store, *passes):
         ("mixtral", 2, {}),
     ],
 )
-def test_logits_are_those_of_transformers_and_the_same_in_any_batch(tiny_model, tmp_path, family, size, options):
+def test_logits_are_those_of_transformers_and_batch_invariant(tiny_model, tmp_path, family, size, options):
     folder = tiny_model(family, **options)
     together = [SequenceInput(TOKENS[::-1], 0, [1], []), SequenceInput(TOKENS, 0, [0], range(len(TOKENS)))]
     one_by_one = [[SequenceInput([token], slot, [0], [0])] for slot, token in enumerate(TOKENS)]

@@ -111,7 +111,7 @@ def test_a_silent_proposer_costs_one_deadline_and_drafts_again_when_it_answers()
     assert len(simulation.events[1]) < 15
 
 
-def test_a_long_prompt_is_read_in_chunks_while_a_stream_goes_on():
+def test_a_long_prompt_is_prefilled_in_chunks_while_another_request_decodes():
     simulation = Simulation(num_blocks=40, max_num_batched_tokens=5, num_speculative_tokens=0)
     simulation.tell(m.Submit([request(0, 1, 40), request(1, 40)]))
     while not simulation.events[1]:

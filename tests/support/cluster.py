@@ -102,7 +102,7 @@ class Cluster:
 
     def add_node(self, num_cpus=1, resources=None, labels=None, ip=None, launcher=()):
         """`launcher` is a command that runs the node, such as one that enters another network namespace."""
-        flags = f"--address={self.address}", "--include-log-monitor=false"  # the head's shows why an actor stopped
+        flags = f"--address={self.address}", "--include-log-monitor=false"  # the head node's shows why an actor stopped
         return self._start(num_cpus, resources, labels, *flags, ip=ip, launcher=launcher)
 
     def remove_node(self, node):

@@ -31,7 +31,7 @@ SPREAD_OUT = {
 
 
 class ThreeNodes(Cluster):
-    """This process may join it while it is open. The head and the `spare` node have room for a scorer each."""
+    """This process may join it while it is open. The head node and the `spare` node have room for a scorer each."""
 
     def __init__(self):
         self._patches = contextlib.ExitStack()
@@ -90,7 +90,9 @@ def sabotage(llm, address, action):
     def replace_forward(actor):
         actor._host._roles[address]._runner.forward = lambda seqs: action()
 
-    actor = ray.get(llm._connection._front.__ray_call__.remote(lambda front: front._supervisor._lives[address].actor))
+    actor = ray.get(
+        llm._connection._front.__ray_call__.remote(lambda front: front._supervisor._instances[address].actor)
+    )
     ray.get(actor.__ray_call__.remote(replace_forward))
 
 
@@ -126,7 +128,7 @@ def await_replacement(llm, address, before):
 
 @contextlib.contextmanager
 def under_load(llm, load, expected, num_clients=2, rest=0):
-    """Clients repeat the load for as long as the block runs. Every reply must be the calm one.
+    """Clients repeat the load for as long as the block runs. Every reply must equal that of a run without faults.
 
     They `rest` for that many seconds between rounds, which leaves the cores to an actor that is loading.
     """

@@ -60,19 +60,19 @@ class Worker:
 
 
 class FakeScorer(Worker):
-    """Its cache holds tokens, and it reads each row's context back through the block list."""
+    """Its KV cache holds tokens, and it reads each token's context back through the block table."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.cache, self.blocks = {}, collections.defaultdict(list)
 
-    def work(self, call):
-        for source, target in call.moves:
+    def work(self, batch):
+        for source, target in batch.moves:
             self.cache[target] = self.cache[source]
-        num_rows = sum(item.end_position - item.first_position + len(item.draft) for item in call.items)
-        assert 0 < num_rows <= self.simulation.spec.max_num_batched_tokens
-        results = [rejection_sample(self.score(item), self.simulation.random) for item in call.items]
-        message = m.VerifyResults(call.step, results, m.Timing(0.01, 0.0))
+        num_tokens = sum(item.end_position - item.first_position + len(item.draft) for item in batch.items)
+        assert 0 < num_tokens <= self.simulation.spec.max_num_batched_tokens
+        results = [rejection_sample(self.score(item), self.simulation.random) for item in batch.items]
+        message = m.VerifyResults(batch.step, results, m.Timing(0.01, 0.0))
         if self.simulation.has_sampler:
             self.simulation.post(m.SAMPLER, self.simulation.sampler_incarnation, m.SCHEDULER, message)
 
@@ -83,32 +83,32 @@ class FakeScorer(Worker):
         def address(slot):
             return blocks[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE
 
-        rows = tokens[item.first_position : item.end_position] + item.draft.tokens
-        for slot, token in enumerate(rows, item.first_position):
+        new_tokens = tokens[item.first_position : item.end_position] + item.draft.tokens
+        for slot, token in enumerate(new_tokens, item.first_position):
             self.cache[address(slot)] = token
         if item.end_position < len(tokens):
             return m.RequestScores(item.update.key)
         context = [self.cache[address(slot)] for slot in range(item.end_position)]
-        picks = (self.simulation.model([*context, *path]) for path in item.draft.paths())
-        return m.RequestScores(item.update.key, item.draft, dict(enumerate(map(m.PositionScore, picks))))
+        sampled = (self.simulation.model([*context, *path]) for path in item.draft.paths())
+        return m.RequestScores(item.update.key, item.draft, dict(enumerate(map(m.PositionScore, sampled))))
 
 
 class FakeProposer(Worker):
-    """Drafts random trees in which each guess is right with the probability `accuracy`."""
+    """Drafts random trees in which each draft token is right with the probability `accuracy`."""
 
-    def work(self, call):
-        if isinstance(call, m.ProposerSetup):
+    def work(self, batch):
+        if isinstance(batch, m.ProposerSetup):
             self.send(m.SCHEDULER, m.ProposerReady(["fake"]))
         else:
             drafts = {
-                item.update.key: self.draft(self.update(item.update), item.max_depth, call) for item in call.items
+                item.update.key: self.draft(self.update(item.update), item.max_depth, batch) for item in batch.items
             }
-            self.send(m.SCHEDULER, m.Drafts(call.step, drafts))
+            self.send(m.SCHEDULER, m.Drafts(batch.step, drafts))
 
-    def draft(self, tokens, max_depth, call):
+    def draft(self, tokens, max_depth, batch):
         generator, paths, parents = self.simulation.random, [()], []
-        for _ in range(call.max_size):
-            parent = generator.randrange(len(paths)) if call.trees and generator.random() < 0.5 else len(paths) - 1
+        for _ in range(batch.max_size):
+            parent = generator.randrange(len(paths)) if batch.trees and generator.random() < 0.5 else len(paths) - 1
             right = self.simulation.model([*tokens, *paths[parent]])
             path = (*paths[parent], right if generator.random() < self.simulation.accuracy else generator.randrange(23))
             if len(path) <= max_depth and path not in paths:
@@ -137,12 +137,12 @@ class Simulation:
         self.sampler_incarnation, self.has_sampler = -1, False
         self.to_front = []
         self.ready = m.ScorerReady(
-            model_info or tiny_model_info(),
-            "weights",
-            m.Capabilities("fake", BLOCK_SIZE, True),
-            num_blocks,
-            {1: 0.01, 16: 0.011},
-            max_idle_blocks,
+            model_info=model_info or tiny_model_info(),
+            weights_id="weights",
+            capabilities=m.Capabilities("fake", BLOCK_SIZE, trees=True),
+            num_blocks=num_blocks,
+            pass_seconds={1: 0.01, 16: 0.011},
+            max_idle_blocks=max_idle_blocks,
         )
         addresses = [*(f"scorer/{index}" for index in range(num_scorers)), "proposer/0"]
         self.spec = SchedulerSpec(
@@ -177,7 +177,7 @@ class Simulation:
         self.tell(m.Lost(m.SAMPLER, self.sampler_incarnation, m.Failure("service", "killed")), m.FRONT)
 
     def replace_sampler(self):
-        """The steps that it held are lost, and the new one's word may come before the front's."""
+        """The steps that it held are lost, and the new one's first message may arrive before `Lost`."""
         self.links.pop((m.SAMPLER, self.sampler_incarnation, m.SCHEDULER), None)
         self.sampler_incarnation, self.has_sampler = self.sampler_incarnation + 1, True
         self.post(m.SAMPLER, self.sampler_incarnation, m.SCHEDULER, m.Started(m.ActorInfo("here", "cpu", 1)))

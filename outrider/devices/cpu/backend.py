@@ -39,14 +39,15 @@ _ACTIVATIONS = {
 def create(spec: ModelSpec, config: Any) -> Backend:
     is_bfloat16 = spec.dtype == "bfloat16" or (spec.dtype == "auto" and config.dtype == torch.bfloat16)
     num_threads = max(1, (spec.num_threads or joblib.cpu_count(only_physical_cores=True)) // spec.tp_size)
-    return CpuBackend(num_threads, is_bfloat16 and CAN_ROUND_INPUTS, spec.quantization == "int8", spec.is_drafter)
+    rounds_inputs = is_bfloat16 and CAN_ROUND_INPUTS
+    return CpuBackend(num_threads, rounds_inputs, int8=spec.quantization == "int8", rough=spec.is_drafter)
 
 
 class CpuBackend:
     collectives = "gloo"
 
     def __init__(self, num_threads: int, rounds_inputs: bool = False, int8: bool = False, rough: bool = False) -> None:
-        self._team = ThreadPool(num_threads)
+        self._pool = ThreadPool(num_threads)
         self._arena = memory.Arena()
         self._rounds_inputs = rounds_inputs
         self._int8 = int8
@@ -65,7 +66,7 @@ class CpuBackend:
             format_ = _ROUNDED_WEIGHTS
         else:
             format_ = _WIDENED[weight.dtype]
-        return Linear(self._team, format_, weight.detach(), bias, self._arena)
+        return Linear(self._pool, format_, weight.detach(), bias, self._arena)
 
     def weight_rows(self, linear: nn.Module) -> Rows | None:
         assert isinstance(linear, Linear)
@@ -74,7 +75,7 @@ class CpuBackend:
     def norm(self, gain: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> nn.Module:
         length = formats.round_up(len(gain), formats.MAX_BLOCK_VALUES)
         return Rowwise(
-            self._team,
+            self._pool,
             rowwise.LAYER_NORM if centered else rowwise.RMS_NORM,
             gain=padded_floats(gain, length),
             bias=None if bias is None else padded_floats(bias, length),
@@ -82,23 +83,23 @@ class CpuBackend:
         )
 
     def activation(self, name: Activation) -> nn.Module:
-        return Rowwise(self._team, _ACTIVATIONS[name])
+        return Rowwise(self._pool, _ACTIVATIONS[name])
 
     def block_bytes(self, layers: Sequence[AttentionSpec]) -> int:
         return cache.block_bytes(layers, self._key_format)
 
     def new_cache(self, layers: Sequence[AttentionSpec], num_blocks: int, max_slots: int) -> PagedCache:
         memory.return_freed_memory()
-        return cache.CpuCache(self._team, layers, self._key_format, num_blocks, max_slots)
+        return cache.CpuCache(self._pool, layers, self._key_format, num_blocks, max_slots)
 
     def state_bytes(self, recurrences: Sequence[Recurrence]) -> int:
         return sum(map(state_bytes, recurrences))
 
     def new_states(self, recurrences: Sequence[Recurrence], num_slots: int) -> StateCache:
-        return CpuStates(self._team, recurrences, num_slots)
+        return CpuStates(self._pool, recurrences, num_slots)
 
     def fuse(
         self, layout: DecoderLayout, paged: PagedCache, /, max_num_tokens: int, states: StateCache | None = None
     ) -> Forward | None:
         assert isinstance(paged, cache.CpuCache) and isinstance(states, CpuStates | None)
-        return FusedPass(self._team, layout, paged, max_num_tokens, states) if can_fuse(layout) else None
+        return FusedPass(self._pool, layout, paged, max_num_tokens, states) if can_fuse(layout) else None

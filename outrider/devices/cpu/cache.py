@@ -1,4 +1,4 @@
-"""The paged key-value cache."""
+"""The paged KV cache."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ def _page_bytes(layers: Sequence[AttentionSpec], key_format: int) -> int:
 
 
 def _num_pages(layers: Sequence[AttentionSpec]) -> int:
-    """Without attention, a block is one page that is never touched, and only names a prefix."""
+    """Without attention, a block is one untouched page, which only identifies a prefix in the prefix cache."""
     return max(1, sum(layer.num_kv_heads for layer in layers))
 
 
@@ -37,13 +37,13 @@ def block_bytes(layers: Sequence[AttentionSpec], key_format: int) -> int:
 
 
 class CpuCache:
-    """A block holds a page for each key head of each layer, so the blocks in use are one compact region."""
+    """A block holds a page for each KV head of each layer, so the blocks in use are one compact region."""
 
     def __init__(
-        self, team: ThreadPool, layers: Sequence[AttentionSpec], key_format: int, num_blocks: int, max_slots: int
+        self, pool: ThreadPool, layers: Sequence[AttentionSpec], key_format: int, num_blocks: int, max_slots: int
     ) -> None:
         self.layers = layers
-        self._team = team
+        self._pool = pool
         self._key_format = key_format
         self._max_slots = max_slots
         self._memory = zero_pages(num_blocks * block_bytes(layers, key_format))
@@ -51,9 +51,8 @@ class CpuCache:
         words = self._memory.view(np.int32).reshape(num_blocks, num_pages, 2, -1)
         steps = words.view(np.int16) if key_format == formats.BFLOAT16 else words
         self._keys = steps[:, :, 0].reshape(num_blocks, num_pages, PAGE_TOKENS // PANEL, -1, PANEL)
-        self._values = words[:, :, 1].reshape(
-            num_blocks, num_pages, _padded_head_size(layers) // PANEL, PAGE_TOKENS, -1
-        )
+        value_panels = _padded_head_size(layers) // PANEL
+        self._values = words[:, :, 1].reshape(num_blocks, num_pages, value_panels, PAGE_TOKENS, -1)
         self._batch = np.zeros(1, attention.BATCH)
         self._batch_arrays: tuple[np.ndarray, ...] = ()  # kept alive while `_batch` holds their addresses
         self._programs = [Program(self.calls(layer)) for layer in range(len(layers))]
@@ -75,27 +74,26 @@ class CpuCache:
             "scale": spec.scale,
             "softcap": spec.softcap,
         }
-        scratch_bytes, num_threads = attention.scratch_bytes(padded_size, self._max_slots), self._team.num_threads
+        scratch_bytes, num_threads = attention.scratch_bytes(padded_size, self._max_slots), self._pool.num_threads
+        attend = attention.attend_kernel(self._key_format)
         return [
             Call(attention.STORE_KV, num_threads, scratch_bytes, **arguments),
-            Call(
-                attention.attend_kernel(self._key_format), _TASKS_PER_THREAD * num_threads, scratch_bytes, **arguments
-            ),
+            Call(attend, _TASKS_PER_THREAD * num_threads, scratch_bytes, **arguments),
         ]
 
     def begin(self, batch: FlatBatch) -> None:
         lists = np.array([number for seq in batch.seqs for part in (seq.blocks, seq.tree) for number in part])
-        rows, address, first_row = [], lists.ctypes.data, 0
+        records, address, first_token = [], lists.ctypes.data, 0
         for seq in batch.seqs:
-            num_rows, num_slots = len(seq.tokens), seq.num_slots
+            num_tokens, num_slots = len(seq.tokens), seq.num_slots
             # The kernels check no bounds.
-            assert num_rows > 0 and num_slots <= min(self._max_slots, len(seq.blocks) * PAGE_TOKENS)
+            assert num_tokens > 0 and num_slots <= min(self._max_slots, len(seq.blocks) * PAGE_TOKENS)
             parents = address + 8 * len(seq.blocks)
-            rows.append((first_row, num_rows, num_slots, num_slots - len(seq.tree), address, parents))
-            address, first_row = parents + 8 * len(seq.tree), first_row + num_rows
-        sequences = np.array(rows, attention.SEQUENCE)
+            records.append((first_token, num_tokens, num_slots, num_slots - len(seq.tree), address, parents))
+            address, first_token = parents + 8 * len(seq.tree), first_token + num_tokens
+        sequences = np.array(records, attention.SEQUENCE)
         self._batch_arrays = (lists, sequences, batch.positions)
-        self._batch[0] = (len(rows), sequences.ctypes.data, batch.positions.ctypes.data)
+        self._batch[0] = (len(records), sequences.ctypes.data, batch.positions.ctypes.data)
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         out = torch.empty(queries.shape, dtype=torch.float32)
@@ -111,7 +109,7 @@ class CpuCache:
                 out=out.data_ptr(),
                 out_stride=4 * out.stride(0),
             )
-        self._team.run(self._programs[layer])
+        self._pool.run(self._programs[layer])
         return out
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:

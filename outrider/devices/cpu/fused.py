@@ -1,4 +1,4 @@
-"""A whole decoder pass as one program, with no Python between its operations."""
+"""A whole forward pass as one program, with no Python between its operations."""
 
 import itertools
 from typing import Any
@@ -20,57 +20,54 @@ from outrider.models.layout import DecoderLayout
 
 
 def can_fuse(layout: DecoderLayout) -> bool:
-    """Not if a stock norm or activation had no replacement."""
+    """Not if an HF norm or activation had no replacement."""
     return all(isinstance(part, Rowwise) for part in layout.rowwise_parts())
 
 
 class FusedPass:
     def __init__(
         self,
-        team: ThreadPool,
+        pool: ThreadPool,
         layout: DecoderLayout,
         cache: CpuCache,
         max_num_tokens: int,
         states: CpuStates | None = None,
     ) -> None:
-        self._team = team
+        self._pool = pool
         self._layout: Any = layout  # its modules are this backend's
         self._cache = cache
         self._states = states
         self._max_num_tokens = max_num_tokens
-        head: Any = layout.head
+        lm_head: Any = layout.head
         layers: Any = layout.layers
-        self._hidden_size, self._vocab_size = head.in_features, head.out_features
-        self._num_rows, self._num_wanted = np.zeros(1, np.int64), np.zeros(1, np.int64)
-        self._wanted, self._positions = np.zeros(max_num_tokens, np.int64), np.zeros(max_num_tokens, np.int64)
-        self._residual, self._wanted_residual = (self._buffer(layers[0].attention_out.padded_width) for _ in range(2))
+        self._hidden_size, self._vocab_size = lm_head.in_features, lm_head.out_features
+        self._num_tokens, self._num_logits = np.zeros(1, np.int64), np.zeros(1, np.int64)
+        self._logits_indices, self._positions = np.zeros((2, max_num_tokens), np.int64)
+        self._residual, self._logits_residual = (self._buffer(layers[0].attention_out.padded_width) for _ in range(2))
         qkv_width = max(sum(part.padded_width for part in layer.qkv) for layer in layers)
         self._qkv = self._buffer(2 * qkv_width if states else qkv_width)  # a mixer works beside its inputs
         self._up = self._buffer(max(sum(part.padded_width for part in layer.up) for layer in layers))
         self._attended = self._buffer(max(layer.attention_out.in_features for layer in layers))
-        self._logits = self._buffer(head.padded_width)
-        self._inputs = zero_pages(
-            packed_input_bytes(max_num_tokens, max(self._up.shape[1], self._qkv.shape[1], self._hidden_size))
-        )
+        self._logits = self._buffer(lm_head.padded_width)
+        max_depth = max(self._up.shape[1], self._qkv.shape[1], self._hidden_size)
+        self._inputs = zero_pages(packed_input_bytes(max_num_tokens, max_depth))
         self._rotations = None
         if layout.rotations:
             self._rotations = torch.cat([table.chunk(2, dim=1)[0] for table in layout.rotations], dim=1).numpy()
         self._program = Program(self._calls())
 
     def __call__(self, batch: FlatBatch) -> np.ndarray:
-        num_rows, num_logits = len(batch.tokens), len(batch.logits_indices)
+        num_tokens, num_logits = len(batch.tokens), len(batch.logits_indices)
         embedded = self._layout.embed(torch.from_numpy(batch.tokens), torch.from_numpy(batch.positions))
-        self._residual[:num_rows, : self._hidden_size] = embedded.numpy() / self._layout.branch_scale
-        self._wanted[:num_logits], self._positions[:num_rows] = batch.logits_indices, batch.positions
-        self._num_rows[0], self._num_wanted[0] = num_rows, num_logits
+        self._residual[:num_tokens, : self._hidden_size] = embedded.numpy() / self._layout.branch_scale
+        self._logits_indices[:num_logits], self._positions[:num_tokens] = batch.logits_indices, batch.positions
+        self._num_tokens[0], self._num_logits[0] = num_tokens, num_logits
         self._cache.begin(batch)
         if self._states:
             self._states.begin(batch)
-        self._team.run(self._program)
-        if (aux_layer_ids := self._layout.aux_layer_ids) and self._layout.branch_scale != 1:
-            aux_layer_ids.rows[:num_rows, [layer_id != FINAL for layer_id in aux_layer_ids.layers]] *= (
-                self._layout.branch_scale
-            )
+        self._pool.run(self._program)
+        if (saved := self._layout.aux_layer_ids) and self._layout.branch_scale != 1:
+            saved.rows[:num_tokens, [layer_id != FINAL for layer_id in saved.layers]] *= self._layout.branch_scale
         logits = self._logits[:num_logits, : self._vocab_size]
         if self._layout.logit_scale != 1:
             logits *= self._layout.logit_scale
@@ -82,42 +79,37 @@ class FusedPass:
 
     def _calls(self) -> list[Call]:
         calls: list[Call] = []
-        rows, residual, picks = self._num_rows, self._residual, None
-        copy = Rowwise(self._team, rowwise.COPY)
+        rows, residual, indices = self._num_tokens, self._residual, None
+        copy = Rowwise(self._pool, rowwise.COPY)
         attention_layers, num_layers = itertools.count(), len(self._layout.layers)
-        aux_layer_ids = self._layout.aux_layer_ids
-        needs_all_rows = aux_layer_ids and not {FINAL, num_layers}.isdisjoint(aux_layer_ids.layers)
+        saved = self._layout.aux_layer_ids
+        saves_last_layer = saved and not {FINAL, num_layers}.isdisjoint(saved.layers)
         for index, layer in enumerate(self._layout.layers):
-            calls += self._tap(index, copy)
-            calls += self._product(layer.attention_norm, residual, layer.qkv, self._qkv, rows)
+            calls += self._save_hidden_states(index, copy)
+            calls += self._matmul(layer.attention_norm, residual, layer.qkv, self._qkv, rows)
             calls += self._mixing(layer.mixer) if layer.mixer else self._attention(next(attention_layers), layer)
-            if index == num_layers - 1 and not needs_all_rows:  # from here on, only rows that need logits matter
-                rows, residual, picks = self._num_wanted, self._wanted_residual, self._wanted
-                ends = _ends(self._residual, residual)
-                calls.append(rowwise_call(self._team, rowwise.COPY, self._hidden_size, rows=rows, picks=picks, **ends))
-            calls += self._product(copy, self._attended, [layer.attention_out], residual, rows, adds=True, picks=picks)
+            if index == num_layers - 1 and not saves_last_layer:  # the rest is only for the tokens that need logits
+                rows, residual, indices = self._num_logits, self._logits_residual, self._logits_indices
+                calls.append(copy.call(self._hidden_size, rows=rows, indices=indices, **_io(self._residual, residual)))
+            attention_out = [layer.attention_out]
+            calls += self._matmul(copy, self._attended, attention_out, residual, rows, adds=True, indices=indices)
             if not layer.up:
                 continue
-            calls += self._product(layer.mlp_norm, residual, layer.up, self._up, rows)
-            gate = (
-                4 * layer.up[0].padded_width
-                if len(layer.up) > 1
-                else 4 * (layer.up[0].out_features - layer.down.in_features)
-            )
-            calls += self._product(
-                layer.activation, self._up, [layer.down], residual, rows, adds=True, multiplier_offset=gate
-            )
-        final_norm, picks = self._layout.final_norm, self._wanted if needs_all_rows else None
-        calls += self._tap(num_layers, copy) + self._tap(FINAL, final_norm)
-        return calls + self._product(
-            final_norm, residual, [self._layout.head], self._logits, self._num_wanted, picks=picks
-        )
+            calls += self._matmul(layer.mlp_norm, residual, layer.up, self._up, rows)
+            # The gate's width: the values that multiply it come next. It is 0 in an MLP without a gate.
+            gate = layer.up[0].padded_width if len(layer.up) > 1 else layer.up[0].out_features - layer.down.in_features
+            options: Any = {"adds": True, "multiplier_offset": 4 * gate}
+            calls += self._matmul(layer.activation, self._up, [layer.down], residual, rows, **options)
+        norm, lm_head = self._layout.final_norm, self._layout.head
+        calls += self._save_hidden_states(num_layers, copy) + self._save_hidden_states(FINAL, norm)
+        indices = self._logits_indices if saves_last_layer else None
+        return calls + self._matmul(norm, residual, [lm_head], self._logits, self._num_logits, indices=indices)
 
-    def _tap(self, layer: int, how: Rowwise) -> list[Call]:
-        places = self._layout.aux_layer_ids.places_of(layer) if self._layout.aux_layer_ids else []
+    def _save_hidden_states(self, layer_id: int, transform: Rowwise) -> list[Call]:
+        outs = self._layout.aux_layer_ids.places_of(layer_id) if self._layout.aux_layer_ids else []
         return [
-            self._on_residual(how, self._hidden_size, rows=self._num_rows, **_ends(self._residual, place.numpy()))
-            for place in places
+            self._on_residual(transform, self._hidden_size, rows=self._num_tokens, **_io(self._residual, out.numpy()))
+            for out in outs
         ]
 
     def _on_residual(self, before: Rowwise, width: int, **arguments: Any) -> Call:
@@ -126,7 +118,7 @@ class FusedPass:
         call.record["epsilon"] /= self._layout.branch_scale**2
         return call
 
-    def _product(
+    def _matmul(
         self,
         before: Rowwise,
         source: np.ndarray,
@@ -136,14 +128,10 @@ class FusedPass:
         adds: bool = False,
         **options: Any,
     ) -> list[Call]:
-        packing = {
-            "source": source,
-            "source_stride": source.strides[0],
-            "out": self._inputs,
-            "format": layers[0].format,
-        }
+        """Applies `before` to `source`, and multiplies the result by the layers' weights."""
+        options |= {"source": source, "source_stride": source.strides[0], "out": self._inputs}
         return [
-            self._on_residual(before, layers[0].in_features, rows=rows, **packing, **options),
+            self._on_residual(before, layers[0].in_features, rows=rows, format=layers[0].format, **options),
             linear_call(layers, rows=rows, inputs=self._inputs, out=out, out_stride=out.strides[0], adds_to_out=adds),
         ]
 
@@ -153,17 +141,17 @@ class FusedPass:
         width, conv_width, num_heads = mixer.widths
         starts = itertools.accumulate([*mixer.widths, conv_width, num_heads], initial=0)
         gate, x, step, convolved, step_copy, y = (self._qkv[:, start:] for start in starts)
-        rows, strides = self._num_rows, dict.fromkeys(("input_stride", "out_stride"), self._qkv.strides[0])
+        rows, strides = self._num_tokens, dict.fromkeys(("input_stride", "out_stride"), self._qkv.strides[0])
         group_size = width // len(mixer.group_norms)
         groups = (self._attended[:, start:] for start in range(0, width, group_size))
         to_y = y.ctypes.data - gate.ctypes.data
         return [
             *self._states.calls(mixer.conv, inputs=x, out=convolved, **strides),
-            rowwise_call(self._team, rowwise.COPY, num_heads, rows=rows, **_ends(step, step_copy)),
+            rowwise_call(self._pool, rowwise.COPY, num_heads, rows=rows, **_io(step, step_copy)),
             *self._states.calls(mixer.scan, inputs=convolved, out=y, **strides),
-            mixer.silu.call(width, rows=rows, multiplier_offset=to_y, **_ends(gate, self._attended)),
+            mixer.silu.call(width, rows=rows, multiplier_offset=to_y, **_io(gate, self._attended)),
             *(
-                norm.call(group_size, rows=rows, **_ends(group, group))
+                norm.call(group_size, rows=rows, **_io(group, group))
                 for norm, group in zip(mixer.group_norms, groups, strict=True)
             ),
         ]
@@ -175,25 +163,18 @@ class FusedPass:
         else:
             widths = [spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size]
         queries, keys, values = (self._qkv[:, start:] for start in itertools.accumulate(widths, initial=0))
+        parts = (queries, spec.num_heads, layer.query_norm), (keys, spec.num_kv_heads, layer.key_norm)
         preparing = [
-            norm.call(spec.head_size, rows=self._num_rows, num_pieces=count, **_ends(heads, heads))
-            for norm, heads, count in (
-                (layer.query_norm, queries, spec.num_heads),
-                (layer.key_norm, keys, spec.num_kv_heads),
-            )
+            norm.call(spec.head_size, rows=self._num_tokens, num_pieces=count, **_io(heads, heads))
+            for heads, count, norm in parts
             if norm is not None
         ]
         rotations = self._rotations
         if rotations is not None and rotations.shape[1] < spec.head_size:
-            shared = {
-                "rows": self._num_rows,
-                "positions": self._positions,
-                "stride": stride,
-                "head_size": spec.head_size,
-            }
-            shared |= {"rotations": rotations, "num_rotated": rotations.shape[1]}
-            for heads, count in ((queries, spec.num_heads), (keys, spec.num_kv_heads)):
-                preparing.append(Call(ROTATE, self._team.num_threads, 0, heads=heads, num_heads=count, **shared))
+            shared = {"rows": self._num_tokens, "positions": self._positions, "stride": stride}
+            shared |= {"head_size": spec.head_size, "rotations": rotations, "num_rotated": rotations.shape[1]}
+            for heads, count, _ in parts:
+                preparing.append(Call(ROTATE, self._pool.num_threads, 0, heads=heads, num_heads=count, **shared))
             rotations = None
         return preparing + self._cache.calls(
             index,
@@ -209,5 +190,5 @@ class FusedPass:
         )
 
 
-def _ends(source: np.ndarray, out: np.ndarray) -> dict[str, Any]:
+def _io(source: np.ndarray, out: np.ndarray) -> dict[str, Any]:
     return {"source": source, "source_stride": source.strides[0], "out": out, "out_stride": out.strides[0]}

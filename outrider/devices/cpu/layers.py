@@ -1,4 +1,4 @@
-"""Linear layers, norms and activations as torch modules. Each also lends its kernel calls to a fused pass."""
+"""Linear layers, norms and activations as torch modules. A fused pass reuses their kernel calls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +15,8 @@ from outrider.devices.cpu.kernels.program import Call, Program, ThreadPool
 from outrider.devices.cpu.memory import Arena
 from outrider.devices.cpu.weights import pack_panels
 
-_SHARED_FROM_WORK = 1 << 20  # weight bytes times rows; for less, waking a thread costs more than it saves
-_SHARED_FROM_VALUES = 1 << 17
+_MIN_PARALLEL_WORK = 1 << 20  # weight bytes times rows; for less, waking a thread costs more than it saves
+_MIN_PARALLEL_VALUES = 1 << 17
 _MIN_TASK_BYTES = 1 << 19
 
 
@@ -30,26 +30,26 @@ def as_rows(x: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-def rowwise_call(team: ThreadPool, function: int, width: int, **arguments: Any) -> Call:
+def rowwise_call(pool: ThreadPool, function: int, width: int, **arguments: Any) -> Call:
     arguments = {"format": rowwise.UNPACKED, "num_pieces": 1} | arguments
     scratch_bytes = 4 * round_up(width, MAX_BLOCK_VALUES)
-    return Call(rowwise.ROWWISE, team.num_threads, scratch_bytes, function=function, width=width, **arguments)
+    return Call(rowwise.ROWWISE, pool.num_threads, scratch_bytes, function=function, width=width, **arguments)
 
 
 class Rowwise(nn.Module):
     """A norm or an activation."""
 
-    def __init__(self, team: ThreadPool, function: int, **arguments: Any) -> None:
+    def __init__(self, pool: ThreadPool, function: int, **arguments: Any) -> None:
         super().__init__()
-        self._team = team
+        self._pool = pool
         self._function = function
         self._arguments = arguments
-        self.weight = torch.empty(0, dtype=torch.float32)  # some stock models read their dtype from it
+        self.weight = torch.empty(0, dtype=torch.float32)  # some HF models read their dtype from it
         self._num_rows = np.zeros(1, np.int64)
         self._programs: dict[int, Program] = {}
 
     def call(self, width: int, **arguments: Any) -> Call:
-        return rowwise_call(self._team, self._function, width, **self._arguments, **arguments)
+        return rowwise_call(self._pool, self._function, width, **self._arguments, **arguments)
 
     def forward(self, x: Tensor) -> Tensor:
         rows, width = as_rows(x), x.shape[-1]
@@ -58,46 +58,45 @@ class Rowwise(nn.Module):
         program, out = self._programs[width], torch.empty(x.shape, dtype=torch.float32)
         self._num_rows[0] = len(rows)
         program.calls[0].update(source=rows.data_ptr(), source_stride=4 * rows.stride(0), out=out.data_ptr())
-        self._team.run(program, alone=rows.numel() < _SHARED_FROM_VALUES)
+        self._pool.run(program, serial=rows.numel() < _MIN_PARALLEL_VALUES)
         return out
 
 
 class Linear(nn.Module):
-    def __init__(self, team: ThreadPool, format_: int, weight: Tensor, bias: Tensor | None, arena: Arena) -> None:
+    def __init__(self, pool: ThreadPool, format_: int, weight: Tensor, bias: Tensor | None, arena: Arena) -> None:
         super().__init__()
-        self.team = team
+        self.pool = pool
         self.format = format_
         self.panels, self.scales = pack_panels(weight, format_, arena)
         self._arena = arena  # the panels may point into it
         self.out_features, self.in_features = weight.shape
         self.padded_width = self.panels.shape[1] * PANEL
         self.padded_bias = None if bias is None else padded_floats(bias, self.padded_width)
-        self.weight = torch.empty(0, dtype=torch.float32)  # some stock models read their dtype from it
+        self.weight = torch.empty(0, dtype=torch.float32)  # some HF models read their dtype from it
         self._num_rows = np.zeros(1, np.int64)
-        self._program = Program(
-            [
-                rowwise_call(team, rowwise.COPY, self.in_features, rows=self._num_rows, format=format_),
-                linear_call([self], rows=self._num_rows, out_stride=4 * self.padded_width),
-            ]
-        )
+        packing = rowwise_call(pool, rowwise.COPY, self.in_features, rows=self._num_rows, format=format_)
+        matmul = linear_call([self], rows=self._num_rows, out_stride=4 * self.padded_width)
+        self._program = Program([packing, matmul])
 
     def forward(self, x: Tensor) -> Tensor:
         rows = as_rows(x)
         inputs = torch.empty(packed_input_bytes(len(rows), self.in_features), dtype=torch.uint8)
         out = torch.empty((*x.shape[:-1], self.padded_width), dtype=torch.float32)
-        packing, product = self._program.calls
+        packing, matmul = self._program.calls
         self._num_rows[0] = len(rows)
         packing.update(source=rows.data_ptr(), source_stride=4 * rows.stride(0), out=inputs.data_ptr())
-        product.update(inputs=inputs.data_ptr(), out=out.data_ptr())
-        self.team.run(self._program, alone=len(rows) * self.panels.nbytes < _SHARED_FROM_WORK)
+        matmul.update(inputs=inputs.data_ptr(), out=out.data_ptr())
+        self.pool.run(self._program, serial=len(rows) * self.panels.nbytes < _MIN_PARALLEL_WORK)
         return out if self.padded_width == self.out_features else out[..., : self.out_features].contiguous()
 
 
 def linear_call(layers: Sequence[Linear], **arguments: Any) -> Call:
-    """Layers with one input, as one product. Their outputs lie side by side, each at its padded width."""
+    """Layers that share an input, as one matmul. Their outputs lie side by side, each at its padded width."""
     first = layers[0]
     panels = np.concatenate([x.panels.ctypes.data + x.panels.strides[1] * np.arange(x.panels.shape[1]) for x in layers])
-    task_starts = _share_out(len(panels), -(-_MIN_TASK_BYTES // first.panels[:, 0].nbytes), first.team.num_threads)
+    task_starts = _split_into_tasks(
+        len(panels), -(-_MIN_TASK_BYTES // first.panels[:, 0].nbytes), first.pool.num_threads
+    )
     if any(layer.padded_bias is not None for layer in layers):
         biases = (np.zeros(x.padded_width, np.float32) if x.padded_bias is None else x.padded_bias for x in layers)
         arguments["bias"] = np.concatenate(list(biases))
@@ -115,7 +114,7 @@ def linear_call(layers: Sequence[Linear], **arguments: Any) -> Call:
     )
 
 
-def _share_out(count: int, min_size: int, num_threads: int) -> list[int]:
+def _split_into_tasks(count: int, min_size: int, num_threads: int) -> list[int]:
     """Long tasks first and short ones last, so threads finish together even if one is held up."""
     starts = [0]
     while (rest := count - starts[-1]) > 0:

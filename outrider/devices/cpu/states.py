@@ -27,7 +27,7 @@ _KINDS = {
     "delta": scan.DELTA,
 }
 _TASKS_PER_THREAD = 2
-_SHARED_FROM_WORK = 1 << 19  # state bytes times rows
+_MIN_PARALLEL_WORK = 1 << 19  # state bytes times tokens
 
 
 def state_bytes(recurrence: Recurrence) -> int:
@@ -43,9 +43,9 @@ def _unit_parameters(recurrence: Recurrence) -> np.ndarray:
 
 
 class CpuStates:
-    def __init__(self, team: ThreadPool, recurrences: Sequence[Recurrence], num_slots: int) -> None:
+    def __init__(self, pool: ThreadPool, recurrences: Sequence[Recurrence], num_slots: int) -> None:
         self.recurrences = recurrences
-        self._team = team
+        self._pool = pool
         self._state_offsets = [0, *itertools.accumulate(map(state_bytes, recurrences))]
         self._log_offsets = [0, *itertools.accumulate(4 * recurrence.input_width for recurrence in recurrences)]
         self.slots = zero_pages(num_slots * self._state_offsets[-1]).reshape(num_slots, -1)
@@ -73,26 +73,25 @@ class CpuStates:
             "min_step": recurrence.step_limits[0],
             "max_step": recurrence.step_limits[1],
         }
-        scratch_bytes, num_threads = scan.VECTOR_BYTES * (1 + recurrence.depth), self._team.num_threads
+        scratch_bytes, num_threads = scan.VECTOR_BYTES * (1 + recurrence.depth), self._pool.num_threads
         return [
             Call(scan.SCAN, _TASKS_PER_THREAD * num_threads, scratch_bytes, **arguments),
             Call(scan.LOG, num_threads, 0, **arguments),
         ]
 
     def begin(self, batch: FlatBatch) -> None:
-        rows, first_row, self._batch_arrays = [], 0, []
+        records, first_token, self._batch_arrays = [], 0, []
         for seq in batch.seqs:
-            use, first, end = seq.checked_state(), seq.first_slot, seq.num_slots
-            saves = np.array([(position, self.slots[slot].ctypes.data) for position, slot in use.saves], np.int64)
-            source = 0 if use.source is None else self.slots[use.source].ctypes.data
-            slot, log = self.slots[use.slot].ctypes.data, self._logs[use.slot].ctypes.data
-            rows.append(
-                (first_row, first, end, source, use.position, slot, use.verified, log, saves.ctypes.data, len(saves))
-            )
+            update = seq.checked_state()
+            saves = np.array([(position, self.slots[slot].ctypes.data) for position, slot in update.saves], np.int64)
+            source = 0 if update.source is None else self.slots[update.source].ctypes.data
+            slot, log = self.slots[update.slot].ctypes.data, self._logs[update.slot].ctypes.data
+            state = source, update.position, slot, update.verified, log
+            records.append((first_token, seq.first_slot, seq.num_slots, *state, saves.ctypes.data, len(saves)))
             self._batch_arrays.append(saves)
-            first_row += len(seq.tokens)
-        self._batch_arrays.append(np.array(rows, scan.SEQUENCE))
-        self._batch[0] = (len(rows), self._batch_arrays[-1].ctypes.data)
+            first_token += len(seq.tokens)
+        self._batch_arrays.append(np.array(records, scan.SEQUENCE))
+        self._batch[0] = (len(records), self._batch_arrays[-1].ctypes.data)
 
     def scan(self, index: int, inputs: Tensor) -> Tensor:
         recurrence, rows = self.recurrences[index], as_rows(inputs)
@@ -105,5 +104,5 @@ class CpuStates:
                 out=out.data_ptr(),
                 out_stride=4 * out.stride(0),
             )
-        self._team.run(self._programs[index], alone=len(rows) * state_bytes(recurrence) < _SHARED_FROM_WORK)
+        self._pool.run(self._programs[index], serial=len(rows) * state_bytes(recurrence) < _MIN_PARALLEL_WORK)
         return out

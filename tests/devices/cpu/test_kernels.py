@@ -24,7 +24,7 @@ def relative_error(result, exact):
     return float((result.double() - exact).norm() / exact.norm())
 
 
-def assert_rows_are_independent(make_module, x):
+def assert_batch_invariant(make_module, x):
     """Any slice of the batch, on any number of threads, has the bits that it has in the whole."""
     whole = make_module(1)(x)
     for num_threads in (1, 2, 3):
@@ -53,7 +53,7 @@ def test_the_forced_variant_is_in_use():
 )
 def test_linear(shape, dtype, options, tolerance):
     weight, bias, x = torch.randn(shape).to(dtype), torch.randn(shape[0]).to(dtype), torch.randn(45, shape[1])
-    result = assert_rows_are_independent(lambda threads: CpuBackend(threads, **options).linear(weight, bias), x)
+    result = assert_batch_invariant(lambda threads: CpuBackend(threads, **options).linear(weight, bias), x)
     assert relative_error(result, F.linear(x.double(), weight.double(), bias.double())) < tolerance
 
 
@@ -103,7 +103,7 @@ def test_an_outlier_does_not_drown_the_other_int8_inputs():
 
 
 @pytest.mark.parametrize("rough", [False, True])
-def test_int8_products_do_not_saturate(rough):
+def test_int8_matmuls_do_not_saturate(rough):
     """A vector times itself gives the largest sums. The rotation spreads a lone value evenly, and gathers others."""
     rotation = torch.tensor([[(-1.0) ** (i & j).bit_count() for i in range(64)] for j in range(64)])
     sparse = torch.randn(400, 64).sign() * (torch.rand(400, 64) < torch.rand(400, 1))
@@ -123,7 +123,7 @@ def test_linear_takes_strided_and_empty_inputs():
 @pytest.mark.parametrize("centered", [False, True])
 def test_norm(width, centered):
     gain, bias, x = torch.randn(width), torch.randn(width) if centered else None, 3 * torch.randn(45, width) + 1
-    result = assert_rows_are_independent(lambda threads: CpuBackend(threads).norm(gain, bias, 1e-5, centered), x)
+    result = assert_batch_invariant(lambda threads: CpuBackend(threads).norm(gain, bias, 1e-5, centered), x)
     if centered:
         exact = F.layer_norm(x.double(), [width], gain.double(), bias.double(), 1e-5)
     else:
@@ -144,7 +144,7 @@ def test_norm(width, centered):
 )
 def test_activation(name, reference):
     x = torch.randn(45, 4099) * torch.logspace(-3, 3, 45)[:, None]
-    result = assert_rows_are_independent(lambda threads: CpuBackend(threads).activation(name), x)
+    result = assert_batch_invariant(lambda threads: CpuBackend(threads).activation(name), x)
     torch.testing.assert_close(result, reference(x.double()).float(), rtol=2e-6, atol=1e-6)
 
 
@@ -167,7 +167,7 @@ class Attention:
         self.inputs = [torch.randn(length, count, spec.head_size, generator=generator) for count in heads]
 
     def __call__(self, *seqs):
-        """A span's tokens say which rows of `inputs` it holds."""
+        """A sequence's tokens say which rows of `inputs` it holds."""
         batch = FlatBatch(seqs)
         self.cache.begin(batch)
         return self.cache.attend(0, *(x[batch.tokens] for x in self.inputs))
@@ -183,21 +183,21 @@ BLOCKS = [7, 2, 9, 0, 4]
 
 @pytest.mark.parametrize("rounded", ROUNDED)
 @pytest.mark.parametrize("spec", SPECS)
-def test_attention_in_any_chunks_and_company(spec, rounded):
+def test_attention_is_batch_invariant_in_any_chunks(spec, rounded):
     attention = Attention(spec, rounded, 1)
     whole = attention(SequenceInput(range(150), 0, range(5), ()))
     assert relative_error(whole, exact_attention(spec, *attention.inputs)) < (6e-3 if rounded else 1e-6)
     for num_threads, chunk in ((1, 1), (2, 7), (3, 33)):
         attention = Attention(spec, rounded, num_threads)
         for start in range(0, 150, chunk):
-            rows = range(start, min(start + chunk, 150))
-            result = attention(SequenceInput([5, 6, 7], 0, [11], ()), SequenceInput(rows, start, BLOCKS, ()))
-            assert torch.equal(result[3:], whole[rows])
+            tokens = range(start, min(start + chunk, 150))
+            result = attention(SequenceInput([5, 6, 7], 0, [11], ()), SequenceInput(tokens, start, BLOCKS, ()))
+            assert torch.equal(result[3:], whole[tokens])
 
 
 @pytest.mark.parametrize("rounded", ROUNDED)
 @pytest.mark.parametrize("spec", SPECS)
-def test_a_tree_row_has_the_bits_of_its_own_chain(spec, rounded):
+def test_a_tree_node_has_the_bits_of_its_own_chain(spec, rounded):
     trunk, random = 55, np.random.default_rng(0)
     parents = [trunk - 1 + int(random.integers(max(0, node - 3), node + 1)) for node in range(24)]
     attention = Attention(spec, rounded, 2)
@@ -215,7 +215,7 @@ def test_a_tree_row_has_the_bits_of_its_own_chain(spec, rounded):
     def address(slot):
         return BLOCKS[slot // 32] * 32 + slot % 32
 
-    attention.cache.move([(address(slot), address(place)) for place, slot in enumerate(path, trunk - 1)])
+    attention.cache.move([(address(slot), address(target)) for target, slot in enumerate(path, trunk - 1)])
     assert torch.equal(attention(SequenceInput([149], trunk - 1 + len(path), BLOCKS, ()))[0], chain[-1])
 
 

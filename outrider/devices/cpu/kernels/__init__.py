@@ -1,5 +1,5 @@
-"""Numba kernels that give a row the same bits in any batch, on any number of threads.
+"""Batch-invariant Numba kernels, whose results do not depend on the number of threads either.
 
 Each kernel takes the address of a record of arguments and does one share of the work. A program is a
-list of such calls, so a whole model pass can run without returning to Python.
+list of such calls, so a whole forward pass can run without returning to Python.
 """

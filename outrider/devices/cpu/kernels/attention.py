@@ -1,8 +1,8 @@
 """Paged attention over chains and trees.
 
-A page holds one head's keys and values for one cache block, both as weight panels: keys with a column for
+A page holds one KV head's keys and values for one block, both as weight panels: keys with a column for
 each token, values with a step for each token. Values are therefore summed in order of position, and a masked
-token adds an exact zero, so a row gets the same bits wherever its ancestors lie.
+token adds an exact zero, so a token's result does not depend on the slots of its ancestors.
 """
 
 import functools
@@ -52,7 +52,7 @@ PAGE_TOKENS = 32
 
 BATCH = record("num_sequences sequences positions")
 # The last `num_slots - num_trunk_slots` slots form a tree, and `parents` gives each one's parent slot.
-SEQUENCE = record("first_row num_rows num_slots num_trunk_slots blocks parents")
+SEQUENCE = record("first_token num_tokens num_slots num_trunk_slots blocks parents")
 
 _ARGUMENTS = record(
     "batch queries query_stride keys key_stride values value_stride out out_stride "
@@ -104,15 +104,15 @@ def _read_head(op: Any, source: int, position: int, scale: float, out: int) -> N
             store(out, index, load_until(source, index, size) * scale)
 
 
-def _remember(address: int, task: int, num_tasks: int, scratch: int) -> None:
-    """Writes the new rows' keys and values into their pages."""
+def _store_kv(address: int, task: int, num_tasks: int, scratch: int) -> None:
+    """Writes the new tokens' keys and values into their pages."""
     op = carray(pointer(address), 1, _ARGUMENTS)[0]
     batch = carray(pointer(op.batch), 1, BATCH)[0]
     sequences = carray(pointer(batch.sequences), batch.num_sequences, SEQUENCE)
     for item in range(task, batch.num_sequences * op.num_kv_heads, num_tasks):
         sequence, kv_head = sequences[item // op.num_kv_heads], item % op.num_kv_heads
-        for index in range(sequence.num_rows):
-            row, slot = sequence.first_row + index, sequence.num_slots - sequence.num_rows + index
+        for index in range(sequence.num_tokens):
+            row, slot = sequence.first_token + index, sequence.num_slots - sequence.num_tokens + index
             page = _page(op, sequence, slot // PAGE_TOKENS, kv_head)
             offset = 4 * op.head_size * kv_head
             _read_head(op, op.keys + row * op.key_stride + offset, longs_at(batch.positions)[row], 1.0, scratch)
@@ -138,12 +138,12 @@ def _store_key(op: Any, key: int, page: int, token: int) -> None:
 def _store_value(op: Any, value: int, page: int, token: int) -> None:
     for index in range(0, op.padded_head_size, WIDTH):
         x = load_until(value, index, op.head_size)
-        x = where_less(absolute(x), 1e38, x, 0.0)  # zero times a stale NaN would spoil the block's next owner
-        place = (index // PANEL * PAGE_TOKENS + token) * PANEL + index % PANEL
+        x = where_less(absolute(x), 1e38, x, 0.0)  # zero times a stale NaN would corrupt the block's next request
+        at = (index // PANEL * PAGE_TOKENS + token) * PANEL + index % PANEL
         if op.key_format == FLOAT32:
-            store(page, place, x)
+            store(page, at, x)
         else:
-            store_bfloat16(page, place, x)
+            store_bfloat16(page, at, x)
 
 
 @functools.cache
@@ -158,11 +158,11 @@ def attend_kernel(key_format: int) -> Kernel:
 
 @specialized
 def _attend(key_format: int, value_format: int, op: Any, task: int, num_tasks: int, scratch: int) -> None:
-    """Queries that share a key head go through the tile together, so they read each page once."""
+    """Queries that share a KV head go through the tile together, so they read each page once."""
     batch = carray(pointer(op.batch), 1, BATCH)[0]
     first_item = 0
     for sequence in carray(pointer(batch.sequences), batch.num_sequences, SEQUENCE):
-        num_queries = sequence.num_rows * (op.num_heads // op.num_kv_heads)
+        num_queries = sequence.num_tokens * (op.num_heads // op.num_kv_heads)
         tile_rows = rows_per_tile(num_queries)
         num_tiles = divide_up(num_queries, tile_rows)
         # A task gets neighbouring items, so that a head's later tiles find its pages in the core's own cache.
@@ -187,9 +187,9 @@ def _attend_tile(
     scratch: int,
 ) -> None:
     group = op.num_heads // op.num_kv_heads
-    first_slot = sequence.num_slots - sequence.num_rows
+    first_slot = sequence.num_slots - sequence.num_tokens
     end = first_slot + (first + count - 1) // group + 1
-    # No row of the tile has a lower position than its first row or, in a tree, than the end of the trunk.
+    # No query of the tile has a lower position than its first one or, in a tree, than the end of the trunk.
     lowest = min(first_slot + first // group, sequence.num_trunk_slots)
     first_page = max(0, lowest + 1 - op.window) // PAGE_TOKENS if op.window else 0
     num_pages = divide_up(end, PAGE_TOKENS) - first_page
@@ -204,7 +204,7 @@ def _attend_tile(
     weights = scores + count * score_stride
 
     for index in range(count):
-        row, head_index = sequence.first_row + (first + index) // group, kv_head * group + (first + index) % group
+        row, head_index = sequence.first_token + (first + index) // group, kv_head * group + (first + index) % group
         source = op.queries + row * op.query_stride + 4 * op.head_size * head_index
         _read_head(op, source, longs_at(positions)[row], op.scale, head)
         pack_row(head, key_format, key_blocks, queries, stride, index)
@@ -235,7 +235,7 @@ def _attend_tile(
         if op.softcap:
             for at in range(0, num_pages * PAGE_TOKENS, WIDTH):
                 store(row_scores, at, tanh(load(row_scores, at) / op.softcap) * op.softcap)
-        position = longs_at(positions)[sequence.first_row + offset]
+        position = longs_at(positions)[sequence.first_token + offset]
         oldest = max(0, position + 1 - op.window) if op.window else 0
         start = first_page * PAGE_TOKENS
         _mask(
@@ -274,7 +274,7 @@ def _attend_tile(
             )
 
     for index in range(count):
-        row, head_index = sequence.first_row + (first + index) // group, kv_head * group + (first + index) % group
+        row, head_index = sequence.first_token + (first + index) // group, kv_head * group + (first + index) % group
         for at in range(0, op.padded_head_size, WIDTH):
             store(head, at, load(sums + index * head_bytes, at) / floats_at(scratch)[index])
         copy(head, op.out + row * op.out_stride + 4 * op.head_size * head_index, op.head_size)
@@ -282,7 +282,7 @@ def _attend_tile(
 
 @inlined
 def _mask(sequence: Any, scores: int, start: int, end: int, own_slot: int, position: int, oldest: int) -> None:
-    """Keeps the scores of a row's own slot and its ancestors, back to position `oldest`."""
+    """Keeps the scores of a token's own slot and its ancestors, back to position `oldest`."""
     score_of_slot, trunk = floats_at(scores), sequence.num_trunk_slots
     ancestor = own_slot
     for slot in range(end - 1, max(start, min(own_slot + 1, trunk)) - 1, -1):
@@ -310,4 +310,4 @@ def _exponentiate(scores: int, count: int, line: int, stride: int) -> float:
     return tally_total(tally)
 
 
-STORE_KV = Kernel(_remember, _ARGUMENTS)
+STORE_KV = Kernel(_store_kv, _ARGUMENTS)

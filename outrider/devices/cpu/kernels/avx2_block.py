@@ -56,8 +56,8 @@ class Avx2Block:
     def _int8_sums(self, run_steps: int) -> _Sums:
         """Each run is summed in 16 bits, which may wrap on the way: quantizing made sure that the results fit."""
         b = self._b
-        places = cgutils.alloca_once(b, _INTS, size=1 + len(self._cells))  # for ones, and the sums of earlier runs
-        b.store(_INTS(0x10001), places)
+        spilled = cgutils.alloca_once(b, _INTS, size=1 + len(self._cells))  # for ones, and the sums of earlier runs
+        b.store(_INTS(0x10001), spilled)
         for run, first in enumerate(range(0, self._num_steps, run_steps)):
             sums = {(row, half): self._broadcast(ROW_HEADER * row + 4 + 4 * run) for row, half in self._cells}
             self._add_products(sums, range(first, first + run_steps), "vpmaddubsw", "vpaddw")
@@ -67,7 +67,7 @@ class Avx2Block:
                     lines.append(f"vpaddd {32 * index}($2), $0, $0")
                 if first + run_steps < self._num_steps:
                     lines.append(f"vmovdqa $0, {32 * index}($2)")
-                sums[cell] = self._emit("; ".join(lines), "=x,x,r,~{memory}", sums[cell], places)
+                sums[cell] = self._emit("; ".join(lines), "=x,x,r,~{memory}", sums[cell], spilled)
         return sums
 
     def _add_products(self, sums: _Sums, steps: range, multiply: str, add: str) -> _Sums:

@@ -42,6 +42,6 @@ class Kernel:
 
 
 def record(integers: str, floats: str = "") -> np.dtype:
-    """A record layout from field names. Addresses are integers, and 0 means none."""
+    """A record layout from field names. Addresses are integers, and 0 is a null pointer."""
     fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in floats.split()]
     return np.dtype(fields, align=True)

@@ -1,4 +1,4 @@
-"""How a matrix product's operands lie in memory.
+"""How a matmul's operands lie in memory.
 
 Weights lie in panels of PANEL columns, each laid out [depth][column], where a step along the depth holds as
 many values as one multiply instruction takes. Inputs lie in tiles of up to MAX_ROWS rows, each laid out
@@ -39,8 +39,8 @@ VALUES_PER_STEP = (1, 1, 1, 2, 2, 2, 4, 4)
 INT8_FORMATS = (INT8_DOT, ROUGH_INT8_DOT)
 INTEGER_FORMATS = (INT16_DOT, *INT8_FORMATS)  # a block is summed exactly, and then scaled and added in float32
 
-# Memory is fastest when a core reads several far-apart streams at once. So on AVX2 the steps of integer weights are
-# dealt out in turn to four planes, each laid out [panel][block][step]. An int8 block's scales are split between them.
+# Memory is fastest with several far-apart sequential reads at once. So on AVX2 the steps of integer weights go
+# round-robin to four planes, each laid out [panel][block][step]. An int8 block's scales are split between them.
 NUM_PLANES = tuple(4 if HAS_INT16_DOT and format_ in INTEGER_FORMATS else 1 for format_ in range(8))
 
 LINE = 64
@@ -131,7 +131,7 @@ def _run_totals(x: Vector) -> Vector:
 
 
 @inlined
-def _reach(x: Vector) -> Vector:
+def _magnitude(x: Vector) -> Vector:
     """What must fit in 127 levels. AVX2 first adds neighbours' products, which saturate at 255 times 128."""
     return maximum(absolute(x), absolute(x + partners(x, 1))) if HAS_INT16_DOT else absolute(x)
 
@@ -151,7 +151,7 @@ def _quantize_block(values: int, line: int, header: int, is_one_run: bool) -> No
     c, d = hadamard(load(values, 2 * WIDTH)), hadamard(load(values, 3 * WIDTH))
     a, b, c, d = a + b, a - b, c + d, c - d
     a, b, c, d = a + c, b + d, a - c, b - d
-    peaks = maximum(maximum(_reach(a), _reach(b)), maximum(_reach(c), _reach(d)))
+    peaks = maximum(maximum(_magnitude(a), _magnitude(b)), maximum(_magnitude(c), _magnitude(d)))
     peak = max(largest(peaks), np.float32(1e-15))  # its square must not vanish
     if HAS_INT16_DOT:
         peak = max(peak, _longest_run(a, b, c, d, is_one_run) * np.float32(127 / MAX_RUN_LENGTH))
@@ -169,10 +169,10 @@ def _quantize_block(values: int, line: int, header: int, is_one_run: bool) -> No
 
 
 @inlined
-def _store_start(levels: Vector, place: int) -> None:
+def _store_start(levels: Vector, address: int) -> None:
     """A run's sums start from what cancels the offset of weights stored unsigned."""
     if HAS_INT16_DOT:
-        totals, starts = _run_totals(levels), shorts_at(place)
+        totals, starts = _run_totals(levels), shorts_at(address)
         starts[0], starts[1] = -128 * np.int32(lane(totals, 0)), -128 * np.int32(lane(totals, 2))
     else:
-        words_at(place)[0] = -128 * np.int32(total(levels))
+        words_at(address)[0] = -128 * np.int32(total(levels))

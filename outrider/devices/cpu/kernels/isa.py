@@ -13,26 +13,20 @@ class Isa:
     name: str
     needs: tuple[str, ...]
     lanes: int  # float32 values in a register
-    max_num_tokens: int  # rows whose sums fit the registers together
+    max_rows: int  # rows whose sums fit the registers together
     prefetch_bytes: tuple[int, int] = (1024, 8192)  # how far ahead of the weights in use: for each row, and at most
-    max_tiles_in_turn: int = 1
+    max_interleaved_tiles: int = 1
     prefetch_locality: int = 2  # as in LLVM: 0 for data that is used once, up to 3
 
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512vnni")
+_AVX512_BF16 = (*_AVX512, "avx512bf16")
 VARIANTS = (
-    Isa(
-        "avx512_bf16",
-        (*_AVX512, "avx512bf16"),
-        lanes=16,
-        max_num_tokens=13,
-        prefetch_bytes=(8192,) * 2,
-        prefetch_locality=0,
-    ),
-    Isa("avx512", _AVX512, lanes=16, max_num_tokens=14, prefetch_bytes=(8192,) * 2, prefetch_locality=0),
-    Isa("avx2", _AVX2, lanes=8, max_num_tokens=6, max_tiles_in_turn=3),
-    Isa("portable", (), lanes=8, max_num_tokens=3),
+    Isa("avx512_bf16", _AVX512_BF16, lanes=16, max_rows=13, prefetch_bytes=(8192,) * 2, prefetch_locality=0),
+    Isa("avx512", _AVX512, lanes=16, max_rows=14, prefetch_bytes=(8192,) * 2, prefetch_locality=0),
+    Isa("avx2", _AVX2, lanes=8, max_rows=6, max_interleaved_tiles=3),
+    Isa("portable", (), lanes=8, max_rows=3),
 )
 
 _features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -44,5 +38,5 @@ HAS_INT8_DOT = "avx512vnni" in ISA.needs
 HAS_BF16_DOT = "avx512bf16" in ISA.needs
 HAS_INT16_DOT = ISA.name == "avx2"  # the others either have a better one, or have not been measured
 LANES = ISA.lanes
-MAX_ROWS = ISA.max_num_tokens
+MAX_ROWS = ISA.max_rows
 PANEL = 2 * LANES  # output columns that one tile computes

@@ -1,4 +1,4 @@
-"""Packed inputs times weight panels."""
+"""The matmul: packed inputs times weight panels."""
 
 import functools
 from typing import Any
@@ -22,58 +22,57 @@ _ARGUMENTS = record(
     "bias out out_stride adds_to_out"
 )
 _AHEAD_PER_ROW, _MAX_AHEAD = ISA.prefetch_bytes
-_MAX_TILES_IN_TURN = ISA.max_tiles_in_turn
+_MAX_INTERLEAVED = ISA.max_interleaved_tiles
 _ROW_BYTES = 4 * PANEL
-SCRATCH_BYTES = _MAX_TILES_IN_TURN * MAX_ROWS * _ROW_BYTES
+SCRATCH_BYTES = _MAX_INTERLEAVED * MAX_ROWS * _ROW_BYTES
 
 
 @functools.cache
 def linear_kernel(format_: int) -> Kernel:
-    """A few tiles take turns on short runs of a panel, so that they read memory at an even pace."""
+    """A few tiles are interleaved, taking turns on a few blocks of a panel, so that they read memory evenly."""
     block_bytes, num_planes = weight_block_bytes(format_), NUM_PLANES[format_]
-    # Integer sums leave their registers after each block anyway. Others are stored and loaded again for each turn.
-    turn = 1 if format_ in INTEGER_FORMATS else 8
 
     def linear(address: int, task: int, _num_tasks: int, scratch: int) -> None:
         op = carray(pointer(address), 1, _ARGUMENTS)[0]
         num_rows = longs_at(op.rows)[0]
         reach = min(_AHEAD_PER_ROW * num_rows, _MAX_AHEAD) // num_planes
-        if _MAX_TILES_IN_TURN > 1 and MAX_ROWS < num_rows <= _MAX_TILES_IN_TURN * MAX_ROWS:
-            _multiply(format_, block_bytes, turn, op, num_rows, task, reach, scratch)
+        if _MAX_INTERLEAVED > 1 and MAX_ROWS < num_rows <= _MAX_INTERLEAVED * MAX_ROWS:
+            _multiply(format_, block_bytes, True, op, num_rows, task, reach, scratch)
         elif num_rows:
-            _multiply(format_, block_bytes, 0, op, num_rows, task, reach, scratch)
+            _multiply(format_, block_bytes, False, op, num_rows, task, reach, scratch)
 
     return Kernel(linear, _ARGUMENTS, variant=str(format_))
 
 
 @specialized
 def _multiply(
-    format_: int, block_bytes: int, turn: int, op: Any, num_rows: int, task: int, reach: int, scratch: int
+    format_: int, block_bytes: int, interleaved: bool, op: Any, num_rows: int, task: int, reach: int, scratch: int
 ) -> None:
-    """`turn` is in blocks, or 0 for a whole panel."""
+    """Unless they are `interleaved`, each tile goes through a whole panel before the next starts."""
     num_blocks, panels, tile_rows = op.num_blocks, longs_at(op.panels), rows_per_tile(num_rows)
     num_tiles, stride = divide_up(num_rows, tile_rows), block_stride(format_, tile_rows)
     share = divide_up(block_bytes, num_tiles)
     for panel in range(longs_at(op.task_starts)[task], longs_at(op.task_starts)[task + 1]):
-        # Many tiles share out the fetching of the next panel, so memory stays busy while they compute.
-        ahead = panels[panel] + reach if turn or num_tiles == 1 else panels[panel + 1]
+        # Many tiles each prefetch a part of the next panel, so memory stays busy while they compute.
+        ahead = panels[panel] + reach if interleaved or num_tiles == 1 else panels[panel + 1]
         gap, block = longs_at(op.plane_gaps)[panel], 0
         while block < num_blocks:
-            length = 1 if turn == 1 else min(turn, num_blocks - block) if turn else num_blocks
+            # Integer sums leave their registers after each block anyway. Others are stored and loaded for each turn.
+            length = num_blocks if not interleaved else 1 if format_ in INTEGER_FORMATS else min(8, num_blocks - block)
             inputs, weights, row = op.inputs + block * stride, panels[panel] + block * block_bytes, 0
             while row < num_rows:
-                count, sums = min(tile_rows, num_rows - row), scratch + (row * _ROW_BYTES if turn else 0)
+                count, sums = min(tile_rows, num_rows - row), scratch + (row * _ROW_BYTES if interleaved else 0)
                 tile(format_, count, inputs, stride, weights, gap, length, sums, _ROW_BYTES, block, ahead, share)
-                if not turn:
-                    _deliver(op, sums, range(row, row + count), panel)
+                if not interleaved:
+                    _store_results(op, sums, range(row, row + count), panel)
                 inputs, ahead, row = inputs + num_blocks * stride, ahead + length * share, row + tile_rows
             block += length
-        if turn:
-            _deliver(op, scratch, range(num_rows), panel)
+        if interleaved:
+            _store_results(op, scratch, range(num_rows), panel)
 
 
 @inlined
-def _deliver(op: Any, sums: int, rows: range, panel: int) -> None:
+def _store_results(op: Any, sums: int, rows: range, panel: int) -> None:
     scales, bias, adds_to_out = op.scales, op.bias, op.adds_to_out
     for row in rows:
         out = op.out + row * op.out_stride

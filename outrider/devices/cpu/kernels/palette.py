@@ -1,4 +1,4 @@
-"""Packs bfloat16 weights into 12 bits without loss, since a pass over few rows is bound by memory.
+"""Packs bfloat16 weights into 12 bits without loss, since a matmul of few rows is bound by memory.
 
 A weight's high byte is its sign and the top of its exponent, and a block of weights uses few of them. A packed
 block has a palette of 16 high bytes, then for each two steps their low bytes and 4-bit palette indices. The rare
@@ -43,8 +43,8 @@ def compress(blocks: np.ndarray, out: np.ndarray) -> None:
         for pair in range(BLOCK_VALUES // 128):
             start = np.uint64(PALETTE_BYTES + pair * STEP_PAIR_BYTES)
             for byte in range(64):
-                place = np.uint64(128 * pair + WEIGHT_OF_BYTE[byte])  # unsigned, so Numba checks for no negative index
-                first, second = weights[place], weights[place + np.uint64(64)]
+                source = np.uint64(128 * pair + WEIGHT_OF_BYTE[byte])  # unsigned, so Numba checks for no negative index
+                first, second = weights[source], weights[source + np.uint64(64)]
                 packed[start + np.uint64(byte)] = index_of[first >> 8] | index_of[second >> 8] << 4
                 packed[start + np.uint64(64 + byte)] = first
                 packed[start + np.uint64(128 + byte)] = second

@@ -1,4 +1,4 @@
-"""Runs a list of kernel calls on a team of threads."""
+"""Runs a list of kernel calls on a thread pool."""
 
 import threading
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _SPINS_BEFORE_YIELDING = 200
 
 
 class Call:
-    """A kernel with its arguments. An array argument stands for its address, and is kept alive."""
+    """A kernel with its arguments. An array argument is passed as its address, and is kept alive."""
 
     def __init__(self, kernel: Kernel, num_tasks: int, scratch_bytes: int, **arguments: Any) -> None:
         self.kernel = kernel
@@ -55,7 +55,7 @@ class Program:
 def _work(tasks: np.ndarray, counters: np.ndarray, scratch: np.ndarray) -> None:
     """Takes tasks in order until none is left, and returns when all are done.
 
-    A thread waits only for tasks that were taken, so one that starts late, or never, holds nobody up.
+    A thread waits only for tasks that were taken, so one that starts late, or never, blocks no other.
     """
     taken, done = counters.ctypes.data, counters.ctypes.data + 2 * LINE
     aligned_scratch = (np.int64(scratch.ctypes.data) + LINE - 1) // LINE * LINE
@@ -79,16 +79,16 @@ class ThreadPool:
 
     def __init__(self, num_threads: int) -> None:
         self.num_threads = num_threads
-        self._helpers = ThreadPoolExecutor(max(1, num_threads - 1), "outrider-kernel")
+        self._executor = ThreadPoolExecutor(max(1, num_threads - 1), "outrider-kernel")
         self._local = threading.local()
 
-    def run(self, program: Program, alone: bool = False) -> None:
+    def run(self, program: Program, serial: bool = False) -> None:
         counters = np.zeros(4 * LINE // 8, np.int64)
-        for _ in range(0 if alone else self.num_threads - 1):
-            self._helpers.submit(self._join, program, counters)
-        self._join(program, counters)
+        for _ in range(0 if serial else self.num_threads - 1):
+            self._executor.submit(self._take_tasks, program, counters)
+        self._take_tasks(program, counters)
 
-    def _join(self, program: Program, counters: np.ndarray) -> None:
+    def _take_tasks(self, program: Program, counters: np.ndarray) -> None:
         if len(getattr(self._local, "scratch", ())) < program.scratch_bytes + LINE:
             self._local.scratch = np.empty(program.scratch_bytes + LINE, np.uint8)
         _work(program.tasks, counters, self._local.scratch)

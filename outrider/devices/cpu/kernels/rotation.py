@@ -1,4 +1,4 @@
-"""Rotary positions for the first part of each head, in place. Attention rotates whole heads by itself."""
+"""RoPE for the first part of each attention head, in place. Attention rotates whole heads by itself."""
 
 from numba import carray
 

@@ -39,7 +39,7 @@ UNPACKED = -1
 _ARGUMENTS = record(
     "rows "  # address of the row count
     "function source source_stride width "
-    "picks "  # the source row of each result row, if they differ
+    "indices "  # the source row of each result row, if they differ
     "num_pieces "  # runs of `width` values in a row, each taken alone; only 1 can be packed
     "gain bias "  # of a norm, zero-padded to whole blocks
     "multiplier_offset "  # of a gated activation: bytes from its input to the values that multiply it
@@ -52,7 +52,7 @@ def _rowwise(address: int, task: int, num_tasks: int, scratch: int) -> None:
     op = carray(pointer(address), 1, _ARGUMENTS)[0]
     num_rows = longs_at(op.rows)[0]
     for row in range(task * num_rows // num_tasks, (task + 1) * num_rows // num_tasks):
-        source = op.source + (longs_at(op.picks)[row] if op.picks else row) * op.source_stride
+        source = op.source + (longs_at(op.indices)[row] if op.indices else row) * op.source_stride
         for piece in range(op.num_pieces):
             offset = 4 * op.width * piece
             _transform(op, source + offset, scratch)

@@ -1,6 +1,6 @@
 """Convolutions and scans. A unit is one vector of a head's channels, and no unit depends on another.
 
-A unit's state is `depth` vectors, so it stays in the nearest cache while the unit walks through its rows.
+A unit's state is `depth` vectors, so it stays in the nearest cache while the unit goes through its tokens.
 """
 
 from typing import Any
@@ -29,10 +29,10 @@ CONV, CONV_SILU, SELECTIVE, SCALAR_DECAY, DELTA = range(5)
 VECTOR_BYTES = 4 * WIDTH
 
 SEQUENCE = record(
-    "first_row first_position end_position "
-    "source position "  # address of the states to start from, or 0 for zeros, and where they stand
-    "slot verified "  # address of the states to leave, and where they will stand
-    "log "  # address of the inputs of unverified rows
+    "first_token first_position end_position "
+    "source position "  # address of the states to start from, or 0 for zeros, and their position
+    "slot verified "  # address of the states to write, and their position
+    "log "  # address of the inputs of unverified tokens
     "saves num_saves"  # pairs of a position and the address of a copy to make there
 )
 BATCH = record("num_sequences sequences")
@@ -52,12 +52,12 @@ def _scan(address: int, task: int, num_tasks: int, scratch: int) -> None:
     for index in range(batch.num_sequences):
         sequence = carray(pointer(batch.sequences), batch.num_sequences, SEQUENCE)[index]
         for unit in range(task * num_units // num_tasks, (task + 1) * num_units // num_tasks):
-            _walk(op, sequence, unit, scratch)
+            _scan_unit(op, sequence, unit, scratch)
 
 
 @inlined
-def _walk(op: Any, sequence: Any, unit: int, scratch: int) -> None:
-    """Replays the logged rows that were accepted, then reads the new ones. Unsettled rows change only a copy."""
+def _scan_unit(op: Any, sequence: Any, unit: int, scratch: int) -> None:
+    """Replays the logged tokens that were accepted, then scans the new ones. Unverified ones change only a copy."""
     head, vector = divmod(unit, divide_up(op.head_size, WIDTH))
     channel, count = head * op.head_size + vector * WIDTH, min(WIDTH, op.head_size - vector * WIDTH)
     group = head // (op.num_heads // op.num_groups)
@@ -74,7 +74,7 @@ def _walk(op: Any, sequence: Any, unit: int, scratch: int) -> None:
         if position == sequence.verified:
             copy(state, scratch + VECTOR_BYTES, size)
             state = scratch + VECTOR_BYTES
-        row = sequence.first_row + position - sequence.first_position
+        row = sequence.first_token + position - sequence.first_position
         is_new = position >= sequence.first_position
         if is_new:
             inputs = op.inputs + row * op.input_stride
@@ -99,9 +99,9 @@ def _walk(op: Any, sequence: Any, unit: int, scratch: int) -> None:
 def _convolve(op: Any, parameters: int, state: int, x: Vector) -> Vector:
     """The state is the last inputs, oldest first."""
     y = load(parameters, 0)
-    for tap in range(op.depth):
-        y = fma(load(parameters, (1 + tap) * WIDTH), load(state, tap * WIDTH), y)
-        store(state, tap * WIDTH, load(state, (tap + 1) * WIDTH) if tap + 1 < op.depth else x)
+    for index in range(op.depth):
+        y = fma(load(parameters, (1 + index) * WIDTH), load(state, index * WIDTH), y)
+        store(state, index * WIDTH, load(state, (index + 1) * WIDTH) if index + 1 < op.depth else x)
     y = fma(load(parameters, (1 + op.depth) * WIDTH), x, y)
     return y / (1.0 + exp(0.0 - y)) if op.kind == CONV_SILU else y
 
@@ -170,13 +170,13 @@ def _softplus(x: Vector) -> Vector:
 
 
 def _log(address: int, task: int, num_tasks: int, _scratch: int) -> None:
-    """Keeps the inputs of unverified rows. It follows the scan, which reads the entries that this overwrites."""
+    """Keeps the inputs of unverified tokens. It follows the scan, which reads the entries that this overwrites."""
     op = carray(pointer(address), 1, _ARGUMENTS)[0]
     batch = carray(pointer(op.batch), 1, BATCH)[0]
     for index in range(task, batch.num_sequences, num_tasks):
         sequence = carray(pointer(batch.sequences), batch.num_sequences, SEQUENCE)[index]
         for position in range(max(sequence.first_position, sequence.verified), sequence.end_position):
-            row = sequence.first_row + position - sequence.first_position
+            row = sequence.first_token + position - sequence.first_position
             entry = sequence.log + op.log_offset + (position - sequence.verified) * op.log_stride
             copy(op.inputs + row * op.input_stride, entry, op.input_width)
 

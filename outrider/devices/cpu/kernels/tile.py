@@ -1,7 +1,7 @@
 """The generator of the one inner loop that linear layers and attention share.
 
 A tile is a few input rows times one weight panel, with every sum held in a register. Each sum is one chain
-of multiply-adds in depth order, so it has the same bits however many rows share the tile.
+of multiply-adds in depth order, so it does not depend on how many rows share the tile.
 """
 
 import functools
@@ -19,10 +19,10 @@ from outrider.devices.cpu.kernels.native import F32, I8, I16, I32, I64, emit_pre
 from outrider.devices.cpu.kernels.vector import emit_fma, emit_splat
 
 _FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-_UNROLL = 2  # steps in a turn of the loop
+_UNROLL = 2  # steps in an iteration of the loop
 
 _Sums = dict[tuple[int, int], ir.Value]  # by row, and half of the panel
-_Reader = Callable[[ir.Value, int], list[ir.Value]]  # the two registers of weights for a turn and a step in it
+_Reader = Callable[[ir.Value, int], list[ir.Value]]  # the two registers of weights for an iteration and a step in it
 
 
 def step_bytes(format_: int) -> int:
@@ -72,11 +72,11 @@ class _TileEmitter:
             block = Avx2Block(b, self.format, len(self.cells) // 2, inputs, weights, plane_gap, ahead, ahead_stride)
             self._add_scaled(block.sums(), inputs, block.scales())
         elif self.format == formats.INT8_DOT:
-            places = self._start_int8_sums(inputs)
-            steps(places, functools.partial(self._load_weights, weights))
+            pointers = self._start_int8_sums(inputs)
+            steps(pointers, functools.partial(self._load_weights, weights))
             end = BLOCK_STEPS * step_bytes(self.format)
             scales = [self._load(weights, end + 4 * LANES * half, _FLOATS) for half in range(2)]
-            self._add_scaled({cell: b.load(place) for cell, place in places.items()}, inputs, scales)
+            self._add_scaled({cell: b.load(pointer) for cell, pointer in pointers.items()}, inputs, scales)
         elif self.format == formats.PALETTE_DOT:
             is_elsewhere = b.icmp_signed(
                 "==", self._load(weights, palette.PALETTE_BYTES - 1, I8), I8(palette.ELSEWHERE)
@@ -161,7 +161,7 @@ class _TileEmitter:
         return sums
 
     def _assembly(self, text: str, constraints: str, *operands: ir.Value) -> ir.Value:
-        """Used in place of LLVM's x86 intrinsics, whose signatures change between its versions."""
+        """Used in pointer of LLVM's x86 intrinsics, whose signatures change between its versions."""
         function_type = ir.FunctionType(operands[0].type, [operand.type for operand in operands])
         return self.b.call(ir.InlineAsm(function_type, text, constraints), operands, attrs=("readnone", "nounwind"))
 
@@ -186,21 +186,21 @@ class _TileEmitter:
             return [*range(0, PANEL, 2), *range(1, PANEL, 2)]
         return list(range(PANEL))
 
-    def _row_place(self, out: ir.Value, stride: ir.Value, row: int) -> ir.Value:
+    def _row_pointer(self, out: ir.Value, stride: ir.Value, row: int) -> ir.Value:
         return self.b.inttoptr(self.b.add(out, self.b.mul(stride, I64(row))), ir.VectorType(F32, PANEL).as_pointer())
 
     def _keep_sums_in(self, out: ir.Value, stride: ir.Value, resume: ir.Value) -> None:
         """For formats whose integer sums fill the registers. Their `out` is aligned."""
         for row, half in self.cells:
-            halves = self.b.bitcast(self._row_place(out, stride, row), _FLOATS.as_pointer())
+            halves = self.b.bitcast(self._row_pointer(out, stride, row), _FLOATS.as_pointer())
             self.sums[row, half] = self.b.gep(halves, [I64(half)])
         with self.b.if_then(self.b.icmp_signed("==", resume, I64(0))):
-            for place in self.sums.values():
-                self.b.store(_FLOATS(None), place)
+            for pointer in self.sums.values():
+                self.b.store(_FLOATS(None), pointer)
 
     def _load_sums(self, out: ir.Value, stride: ir.Value) -> None:
         for row, half in self.cells:
-            whole = self.b.load(self._row_place(out, stride, row), align=4)
+            whole = self.b.load(self._row_pointer(out, stride, row), align=4)
             columns = _INTS(self._columns()[half * LANES : (half + 1) * LANES])
             self.b.store(self.b.shuffle_vector(whole, whole, columns), self.sums[row, half])
 
@@ -208,7 +208,7 @@ class _TileEmitter:
         lanes = ir.VectorType(I32, PANEL)([self._columns().index(column) for column in range(PANEL)])
         for row in range(len(self.cells) // 2):
             whole = self.b.shuffle_vector(self.b.load(self.sums[row, 0]), self.b.load(self.sums[row, 1]), lanes)
-            self.b.store(whole, self._row_place(out, stride, row), align=4)
+            self.b.store(whole, self._row_pointer(out, stride, row), align=4)
 
 
 @instruction(types.void, *[types.int64] * 12)
@@ -227,7 +227,7 @@ def tile(
     ahead: ir.Value,  # memory to prefetch meanwhile
     ahead_stride: ir.Value,  # bytes of it for each block
 ) -> None:
-    """Compiled into its caller, since a call for each short turn would cost a fifth of the time."""
+    """Compiled into its caller, since a call for every few blocks would cost a fifth of the time."""
     for count in range(1, MAX_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", num_rows, I64(count))):
             emitter = _TileEmitter(builder, format_.constant, count)

@@ -83,35 +83,35 @@ def maximum(a: Vector, b: Vector) -> Vector:
     return where_less(a, b, b, a)
 
 
-def _place(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, element: ir.Type) -> ir.Value:
+def _pointer(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, element: ir.Type) -> ir.Value:
     first = builder.gep(builder.inttoptr(address, element.as_pointer()), [index])
     return builder.bitcast(first, ir.VectorType(element, WIDTH).as_pointer())
 
 
 @instruction(vector, types.int64, types.int64)
 def load(builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
-    return builder.load(_place(builder, address, index, F32), align=4)
+    return builder.load(_pointer(builder, address, index, F32), align=4)
 
 
 @instruction(vector, types.int64, types.int64, types.int64)
 def load_until(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, end: ir.Value) -> ir.Value:
-    """Zeros stand for the values from `end` on, which are not read."""
+    """The values from `end` on are not read, and come back as zeros."""
     count = builder.sub(end, index)
-    place = _place(builder, address, index, F32)
+    pointer = _pointer(builder, address, index, F32)
     result = cgutils.alloca_once(builder, _FLOATS)
     with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, partial):
         with whole:
-            builder.store(builder.load(place, align=4), result)
+            builder.store(builder.load(pointer, align=4), result)
         with partial:
             mask = builder.icmp_signed("<", _INTS(list(range(WIDTH))), emit_splat(builder, builder.trunc(count, I32)))
-            loaded = call_llvm(builder, "llvm.masked.load.v16f32.p0", _FLOATS, place, I32(4), mask, _FLOATS(None))
+            loaded = call_llvm(builder, "llvm.masked.load.v16f32.p0", _FLOATS, pointer, I32(4), mask, _FLOATS(None))
             builder.store(loaded, result)
     return builder.load(result)
 
 
 @instruction(types.void, types.int64, types.int64, vector)
 def store(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, x: ir.Value) -> None:
-    builder.store(x, _place(builder, address, index, F32), align=4)
+    builder.store(x, _pointer(builder, address, index, F32), align=4)
 
 
 @instruction(types.void, types.int64, types.int64, vector)
@@ -120,13 +120,13 @@ def store_bfloat16(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, x:
     bits = builder.bitcast(x, _INTS)
     odd = builder.and_(builder.lshr(bits, _INTS(16)), _INTS(1))
     rounded = builder.lshr(builder.add(bits, builder.add(odd, _INTS(0x7FFF))), _INTS(16))
-    builder.store(builder.trunc(rounded, ir.VectorType(I16, WIDTH)), _place(builder, address, index, I16), align=2)
+    builder.store(builder.trunc(rounded, ir.VectorType(I16, WIDTH)), _pointer(builder, address, index, I16), align=2)
 
 
 def _integer_store(element: ir.IntType) -> Any:
     def emit(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, whole_numbers: ir.Value) -> None:
         narrow = builder.trunc(builder.fptosi(whole_numbers, _INTS), ir.VectorType(element, WIDTH))
-        builder.store(narrow, _place(builder, address, index, element), align=1)
+        builder.store(narrow, _pointer(builder, address, index, element), align=1)
 
     return instruction(types.void, types.int64, types.int64, vector)(emit)
 

@@ -4,14 +4,12 @@ import itertools
 import logging
 import time
 
-import msgspec
 import numpy as np
 import torch
 
 from outrider.actors.specs import ScorerSpec
-from outrider.drafters.learned.loading import find_aux_layer_ids
 from outrider.errors import ConfigError, Failure, RankLostError, ServiceError
-from outrider.executor.loader import load_runner
+from outrider.executor.loader import load_target_runner
 from outrider.models.batch import SequenceInput
 from outrider.protocol import messages as m
 from outrider.sampling.noise import gumbel_top_k
@@ -28,10 +26,9 @@ class Scorer:
     def __init__(self, spec: ScorerSpec, send: m.Send) -> None:
         self._send = send
         self._logprobs_mode = spec.logprobs_mode
-        aux_layer_ids = find_aux_layer_ids(spec.drafter) if spec.drafter else ()
         checkpoint = spec.model.checkpoint
         versions = checkpoint.file_versions()
-        self._runner = runner = load_runner(msgspec.structs.replace(spec.model, aux_layer_ids=aux_layer_ids))
+        self._runner = runner = load_target_runner(spec.model, spec.drafter)
         weights_id = checkpoint.weights_id()  # after loading, while the files are in the page cache
         if checkpoint.file_versions() != versions:
             runner.close()
@@ -146,9 +143,8 @@ class Scorer:
         if end == len(request.tokens):
             logits_indices += range(end - 1 - first, end - first + len(item.draft))
         tree = [end + parent for parent in item.draft.parents]
-        return SequenceInput(
-            request.tokens[first:end] + item.draft.tokens, first, blocks, logits_indices, tree, item.state
-        )
+        tokens = request.tokens[first:end] + item.draft.tokens
+        return SequenceInput(tokens, first, blocks, logits_indices, tree=tree, state=item.state)
 
     def _sampling_metadata(self, items: list[m.ScoreRequest], seqs: list[SequenceInput]) -> list[SamplingMetadata]:
         """One for each row of logits."""
@@ -170,7 +166,7 @@ class Scorer:
             positions = score_positions(request, item.draft, outputs, rows.start) if rows else {}
         except ServiceError as error:
             return m.RequestScores(request.key, failure=Failure.of(error))
-        return m.RequestScores(request.key, item.draft, positions, prompt_logprobs)
+        return m.RequestScores(request.key, draft=item.draft, positions=positions, prompt_logprobs=prompt_logprobs)
 
 
 def _prompt_positions(item: m.ScoreRequest, request: CachedRequestState) -> range:

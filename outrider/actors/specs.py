@@ -2,7 +2,7 @@
 
 import msgspec
 
-from outrider.drafters.methods import DrafterSpec
+from outrider.drafters.spec import DrafterSpec
 from outrider.models.checkpoint import ModelSpec
 
 

@@ -9,8 +9,9 @@ from pydantic import BaseModel
 
 from outrider.config import Config, ProposerConfig, RoleConfig, ScorerConfig
 from outrider.devices import FAMILIES, HOST
-from outrider.devices.family import Family
+from outrider.devices.family import Family, Feature
 from outrider.errors import ConfigError
+from outrider.executor.loader import require
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +59,7 @@ def settle(config: Config, cluster: Cluster) -> Config:
 def _scorer(config: Config, cluster: Cluster) -> ScorerConfig:
     scorer = _on_device(config.scorer, "scorer", config.scorer.device or config.device, cluster)
     family = _family_of(scorer)
-    if config.tensor_parallel_size > 1 and "tensor_parallel_size" in family.lacks:
-        raise ConfigError(f"tensor_parallel_size must be 1 on the device {scorer.device}")
+    require(scorer.device or HOST, Feature.TENSOR_PARALLEL, config.tensor_parallel_size > 1)
     if (share := config.gpu_memory_utilization) and family.memory_share:
         return _changed(scorer, device_options=scorer.device_options | {_SHARE: share})
     if share:  # no error, so that a script for vLLM runs anywhere

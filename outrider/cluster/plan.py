@@ -11,7 +11,8 @@ from outrider.client.connection import ServiceInfo
 from outrider.cluster.hardware import Cluster, settle
 from outrider.config import Config, RoleConfig
 from outrider.devices import FAMILIES, HOST
-from outrider.drafters.methods import DrafterSpec
+from outrider.devices.family import Feature
+from outrider.drafters.spec import DrafterSpec
 from outrider.errors import ConfigError
 from outrider.models.checkpoint import Checkpoint, ModelSpec
 from outrider.protocol import messages as m
@@ -73,7 +74,7 @@ def make_plan(asked: Config, cluster: Cluster = None) -> Plan:
     )
     needs_costs = speculation.adaptive and speculation.max_draft_size > 0
     drafter = _drafter_spec(config, target) if speculation.max_draft_size else None
-    scorer = ScorerSpec(target, config.logprobs_mode, needs_costs, drafter)
+    scorer = ScorerSpec(target, logprobs_mode=config.logprobs_mode, measures_passes=needs_costs, drafter=drafter)
     scorers = [RoleSpec(f"scorer/{index}", scorer, target.device) for index in range(config.scorer.most_replicas)]
     workers = [*scorers[: config.scorer.replicas], RoleSpec(m.SAMPLER, None)]
     extra_scorers = scorers[config.scorer.replicas :]
@@ -92,7 +93,8 @@ def make_plan(asked: Config, cluster: Cluster = None) -> Plan:
         scale_up_delay=config.scale_up_delay if extra_scorers else None,
         scale_down_delay=config.scale_down_delay,
     )
-    return Plan(asked, config, [RoleSpec(m.SCHEDULER, scheduler), *workers], target, extra_scorers)
+    roles = [RoleSpec(m.SCHEDULER, scheduler), *workers]
+    return Plan(asked=asked, config=config, roles=roles, target=target, extra_scorers=extra_scorers)
 
 
 def _num_threads(config: Config, role: RoleConfig) -> int | None:
@@ -116,13 +118,19 @@ def _drafter_spec(config: Config, target: ModelSpec) -> DrafterSpec:
             device=device,
             device_options=config.proposer.device_options,
             is_drafter=True,
-            quantization=None if "int8" in FAMILIES[device].lacks else "int8",
+            quantization=None if Feature.INT8 in FAMILIES[device].lacks else "int8",
             max_model_len=config.max_model_len,
             max_num_seqs=config.max_num_seqs,
             prefix_cache_bytes=_prefix_cache_bytes(config) // _DRAFTER_CACHE_DIVISOR,
             num_threads=_num_threads(config, config.proposer),
         )
-    return DrafterSpec(speculation.method, model, speculation.prompt_lookup_min, speculation.prompt_lookup_max, target)
+    return DrafterSpec(
+        method=speculation.method,
+        model=model,
+        prompt_lookup_min=speculation.prompt_lookup_min,
+        prompt_lookup_max=speculation.prompt_lookup_max,
+        target=target,
+    )
 
 
 def _prefix_cache_bytes(config: Config) -> int:

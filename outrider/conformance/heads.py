@@ -10,9 +10,9 @@ from outrider.cluster.plan import make_plan
 from outrider.conformance import tiny
 from outrider.conformance.subject import Subject, case, expect
 from outrider.devices import HOST
-from outrider.drafters.learned.loading import head_class
+from outrider.devices.family import Feature
+from outrider.drafters.learned.loading import HEADS
 from outrider.drafters.learned.target import Target
-from outrider.drafters.methods import LEARNED_METHODS
 from outrider.executor.loader import load_head_runner, load_runner
 from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import ModelSpec
@@ -25,7 +25,7 @@ _TOKENS, _ = case(5)
 
 def hidden_states(subject: Subject) -> None:
     spec = msgspec.structs.replace(make_plan(subject.config()).target, aux_layer_ids=_TAPS)
-    if subject.is_refused("hidden states", lambda: load_runner(spec).close()):
+    if subject.is_refused(Feature.HIDDEN_STATES, lambda: load_runner(spec).close()):
         return
     with contextlib.closing(load_runner(spec)) as runner:
         runner.forward([SequenceInput(_TOKENS, 0, [1], ())])
@@ -41,14 +41,14 @@ def hidden_states(subject: Subject) -> None:
 def heads(subject: Subject) -> None:
     spec = make_plan(subject.config()).target
     on_host = msgspec.structs.replace(spec, device=HOST, device_options={}, dtype="float32")
-    for method in LEARNED_METHODS:
-        if not subject.is_refused("hidden states", lambda: _two_depths(spec, method)):  # noqa: B023
+    for method in HEADS:
+        if not subject.is_refused(Feature.HIDDEN_STATES, lambda: _two_depths(spec, method)):  # noqa: B023
             _expect_near(_two_depths(spec, method), _two_depths(on_host, method), f"{method} differs from the CPU's")
 
 
 def _two_depths(spec: ModelSpec, method: str) -> np.ndarray:
     """The logits of a random head after a text, and after each of two guesses."""
-    kind, target, count = head_class(method), Target(spec), len(_TOKENS)
+    kind, target, count = HEADS[method], Target(spec), len(_TOKENS)
     torch.manual_seed(0)
     head = kind(*kind.untrained(target, torch.arange(target.vocab_size)), target)
     features, runner = torch.randn(count, head.feature_width), load_head_runner(spec, head, target.whole_config)

@@ -108,16 +108,16 @@ class Subject(contextlib.AbstractContextManager["Subject"]):
             return runner.capabilities
 
     def is_refused(self, feature: Feature, attempt: Callable[[], object]) -> bool:
-        """Whether the family lacks the feature. If so, the attempt must end in an error that names it."""
+        """Whether the family lacks the feature. If so, the attempt must end in the loader's refusal."""
         if feature not in self.family.lacks:
             return False
         try:
             attempt()
         except OutriderError as error:
-            expect(feature in str(error), f"the refusal does not say {feature!r}: {error}")
+            expect(feature in str(error), f"it failed for another reason than {feature}: {error}")
             self.num_refusals += 1
             return True
-        raise NonconformityError(f"the family declares that it lacks {feature!r}, yet does not refuse it")
+        raise NonconformityError(f"the family declares that it lacks {feature}, yet does not refuse it")
 
     def expect_plain(self, llm: Handle, cases: Sequence[Case], plain: LLM | None = None) -> list[RequestOutput]:
         """Sent together, the requests get the replies that each gets alone from a plain engine."""

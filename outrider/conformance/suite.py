@@ -23,6 +23,7 @@ from outrider.conformance.subject import (
     tolerance_of,
 )
 from outrider.devices import HOST
+from outrider.devices.family import Feature
 from outrider.llm import LLM
 from outrider.structured_outputs import StructuredOutputsParams
 
@@ -161,17 +162,17 @@ def _verify_trees(subject: Subject, each: Case, plain: LLM, **options: Any) -> N
 
 
 def sliding_window(subject: Subject) -> None:
-    if not subject.is_refused("sliding", lambda: subject.engine("qwen2").close()):
+    if not subject.is_refused(Feature.SLIDING_WINDOW, lambda: subject.engine("qwen2").close()):
         rollback(subject, "qwen2")
 
 
 def recurrent(subject: Subject, family: str) -> None:
-    if not subject.is_refused("recurrent", lambda: subject.engine(family).close()):
+    if not subject.is_refused(Feature.RECURRENT, lambda: subject.engine(family).close()):
         rollback(subject, family)
 
 
 def int8(subject: Subject) -> None:
-    if not subject.is_refused("int8", lambda: subject.engine(quantization="int8").close()):
+    if not subject.is_refused(Feature.INT8, lambda: subject.engine(quantization="int8").close()):
         rollback(subject, quantization="int8")
 
 

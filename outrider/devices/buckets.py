@@ -1,13 +1,14 @@
 """Fits the rows of a step into the few shapes that a vendor's compiler has built."""
 
-import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from outrider.models.base import Runner
 from outrider.models.batch import SequenceInput
+from outrider.pass_costs import measure_passes
 
 # A device with one row a request runs all its requests twice in less time than it gives each a prompt pass.
 _MIN_PROMPT_ROWS = 3
@@ -44,11 +45,6 @@ class Piece:
 def ladder(first: int, last: int, factor: int) -> list[int]:
     """Sizes that grow by `factor` and end at `last`."""
     return [first, *ladder(first * factor, last, factor)] if first < last else [last]
-
-
-def next_rung(sizes: Sequence[int], count: int) -> int:
-    """The least of a ladder's sizes that holds `count`."""
-    return sizes[bisect.bisect_left(sizes, count)]
 
 
 def padded(rows: Iterable[Sequence[int]], size: tuple[int, int], filler: int, dtype: type[np.integer]) -> np.ndarray:
@@ -98,3 +94,17 @@ class Buckets:
                 return fitting[0], count
             fitting = [shape for shape in roomy if shape.last_only == roomy[0].last_only]
         return fitting[0], len(pieces)
+
+
+class BucketedRunner(Runner):
+    draft_width: int  # the tokens of a request whose draft is of a usual size
+
+    def measure_passes(self) -> dict[int, float]:
+        """Spreads the tokens over requests, as steps do: one long sequence would take the shapes for prefill."""
+        width = min(self.draft_width, self.capabilities.block_size, self.max_model_len)
+
+        def run(num_tokens: int) -> None:
+            sizes = [min(width, num_tokens - first) for first in range(0, num_tokens, width)]
+            self.forward([SequenceInput([0] * size, 0, [block], range(size)) for block, size in enumerate(sizes)])
+
+        return measure_passes(run, min(self.max_num_tokens, width * self.num_blocks))

@@ -1,63 +1,67 @@
-"""Loads a model onto its device. A family's folder has either a backend for `ModelRunner`, or a runner of its own."""
+"""Loads a model onto its device, unless it needs something that the device's family lacks.
 
-import functools
-import importlib.util
-from collections.abc import Callable
-from types import ModuleType
+Most imports are inside functions: torch takes seconds and hundreds of megabytes, which most roles never need.
+"""
+
 from typing import TYPE_CHECKING, Any
 
-from outrider import devices
+from msgspec.structs import replace
+
+from outrider.devices import FAMILIES
+from outrider.devices.family import Feature, RankSetup
+from outrider.drafters.spec import DrafterSpec
 from outrider.errors import ConfigError
 from outrider.models.checkpoint import ModelSpec
 
 if TYPE_CHECKING:
     from outrider.models.base import Runner
-    from outrider.models.collectives import TPGroup
     from outrider.models.draft_head import DraftHead, HeadRunner
 
 
 def load_runner(spec: ModelSpec) -> "Runner":
-    """For a drafter, a `max_model_len` beyond the model's own is lowered to it and is no error."""
-    # Imported here because torch takes seconds and hundreds of megabytes, which most roles never need.
     from outrider.executor.tensor_parallel import TensorParallelRunner
-    from outrider.models.loading import read_config, within_own_context
-    from outrider.models.runner import ModelRunner
+    from outrider.models.loading import read_config
+    from outrider.models.refusals import refusing
+    from outrider.models.traits import ATTENTION_LAYERS, RECURRENT_LAYERS, ModelTraits
 
-    if spec.aux_layer_ids:
-        _check_hidden_states(spec, "give")
-    config = read_config(spec)
-    spec = within_own_context(spec, config) if spec.is_drafter else spec
-    if spec.tp_size > 1 and "tensor_parallel_size" not in devices.FAMILIES[spec.device].lacks:
+    config, family = read_config(spec), FAMILIES[spec.device]
+    traits = ModelTraits(config)
+    if spec.is_drafter:  # it may leave long requests without drafts
+        fitted = spec.max_model_len and min(spec.max_model_len, traits.longest_context)
+        spec = replace(spec, max_model_len=fitted, cache_must_hold_context=False)
+    if family.max_default_context and not spec.max_model_len:
+        spec = replace(spec, max_model_len=min(traits.default_context, family.max_default_context))
+    with refusing(spec, config):
+        require(spec.device, Feature.TENSOR_PARALLEL, spec.tp_size > 1)
+        require(spec.device, Feature.HIDDEN_STATES, bool(spec.aux_layer_ids))
+        require(spec.device, Feature.INT8, bool(spec.quantization) and not spec.is_drafter)
+        require(spec.device, Feature.RECURRENT, traits.is_recurrent)
+        require(spec.device, Feature.EXPERTS, traits.has_experts)
+        if Feature.SLIDING_WINDOW in family.lacks and (window := traits.sliding_window):
+            is_short = window < (spec.max_model_len or traits.default_context)
+            require(spec.device, Feature.SLIDING_WINDOW, is_short, advice=f". Set max_model_len to {window}")
+        traits.check_layer_types(ATTENTION_LAYERS | RECURRENT_LAYERS)
+    if spec.tp_size > 1:
         return TensorParallelRunner(spec, config, *prepare_rank(spec, config))
-    if own := _own_runner(spec):
-        return own.create(spec, config)
-    return ModelRunner(spec, config, devices.load_backend(spec, config))
+    return family.create_runner(spec, config)
+
+
+def load_target_runner(spec: ModelSpec, drafter: DrafterSpec | None) -> "Runner":
+    """It keeps the hidden states that the drafter reads. A client cannot tell which: that takes torch."""
+    from outrider.drafters.learned.loading import find_aux_layer_ids
+
+    return load_runner(replace(spec, aux_layer_ids=find_aux_layer_ids(drafter) if drafter else ()))
 
 
 def load_head_runner(spec: ModelSpec, head: "DraftHead", target_config: Any) -> "HeadRunner":
-    from outrider.models.draft_head import BackendHeadRunner
-
-    _check_hidden_states(spec, "take")
-    if own := _own_runner(spec):
-        return own.create_head(spec, head)
-    return BackendHeadRunner(spec, head, devices.load_backend(spec, target_config))
+    require(spec.device, Feature.HIDDEN_STATES, is_needed=True)
+    return FAMILIES[spec.device].create_head_runner(spec, head, target_config)
 
 
-def prepare_rank(spec: ModelSpec, config: Any) -> tuple[str, Callable[["TPGroup"], "Runner"]]:
-    """Checks the device. Gives the name of its collectives, and what loads a shard that has joined its group."""
-    from outrider.models.runner import ModelRunner
-
-    if own := _own_runner(spec):
-        return own.prepare_rank(spec, config)
-    backend = devices.load_backend(spec, config)
-    return backend.collectives, functools.partial(ModelRunner, spec, config, backend)
+def prepare_rank(spec: ModelSpec, config: Any) -> RankSetup:
+    return FAMILIES[spec.device].prepare_rank(spec, config)
 
 
-def _check_hidden_states(spec: ModelSpec, verb: str) -> None:
-    if "hidden states" in devices.FAMILIES[spec.device].lacks:
-        raise ConfigError(f"the device {spec.device} cannot {verb} hidden states, which a learned drafter needs")
-
-
-def _own_runner(spec: ModelSpec) -> ModuleType | None:
-    name = f"{devices.__name__}.{spec.device}.runner"
-    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+def require(device: str, feature: Feature, is_needed: bool, advice: str = "") -> None:
+    if is_needed and feature in FAMILIES[device].lacks:
+        raise ConfigError(f"the device {device} does not support {feature}{advice}")

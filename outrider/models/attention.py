@@ -42,10 +42,15 @@ def trace_attention(
         module: nn.Module, query: Tensor, key: Tensor, _value: Tensor, _mask: Any, options: dict[str, Any]
     ) -> Tensor:
         _, num_heads, _, head_size = query.shape
-        scale, window = options.get("scaling") or head_size**-0.5, windows[len(layers)]
-        layers.append(
-            (module, AttentionSpec(num_heads, key.shape[1], head_size, scale, window, options.get("softcap")))
+        spec = AttentionSpec(
+            num_heads=num_heads,
+            num_kv_heads=key.shape[1],
+            head_size=head_size,
+            scale=options.get("scaling") or head_size**-0.5,
+            window=windows[len(layers)],
+            softcap=options.get("softcap"),
         )
+        layers.append((module, spec))
         return query.transpose(1, 2)
 
     decode(record)

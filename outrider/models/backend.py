@@ -23,8 +23,8 @@ class AttentionSpec:
     num_kv_heads: int
     head_size: int
     scale: float
-    window: int | None  # how many positions a row sees, its own included
-    softcap: float | None
+    window: int | None = None  # how many positions a token sees, its own included
+    softcap: float | None = None
 
 
 class Rows(Protocol):

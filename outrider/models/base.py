@@ -1,4 +1,4 @@
-"""What the scorer and the drafters ask of a loaded model, and the checks that every kind of runner makes."""
+"""What the scorer and the drafters ask of a loaded model, and what all kinds of runner share."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -7,14 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from outrider.errors import ConfigError
 from outrider.model_info import ModelInfo
 from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import ModelSpec
-from outrider.models.memory import CACHE_SHARE, count_blocks
+from outrider.models.memory import gb
 from outrider.models.reference import find_difference
+from outrider.pass_costs import measure_passes
 from outrider.protocol.messages import Capabilities, StateUpdate
-from outrider.sampling.sample import Logits
+from outrider.sampling.sample import DeviceLogits, Logits
 
+_MIN_BLOCKS = 2
 _TRIAL_TOKENS = 8  # of each of two texts; no block is smaller
 _DECODED_TOKENS = 3
 
@@ -23,21 +26,36 @@ class Runner(ABC):
     model_info: ModelInfo
     capabilities: Capabilities
     max_num_tokens: int
-    num_blocks: int
-    max_idle_blocks = num_states = max_idle_states = 0
-    _cache_share = CACHE_SHARE
+    num_blocks = max_idle_blocks = num_states = max_idle_states = 0
+    _cache_share = 0.5  # of the memory left after the weights
+
+    @property
+    def max_model_len(self) -> int:
+        return self.model_info.max_model_len
+
+    @property
+    def max_slots(self) -> int:
+        """Of one request: its context, and a tree of draft tokens."""
+        return self.max_model_len + self.max_num_tokens
 
     @abstractmethod
     def forward(self, seqs: list[SequenceInput]) -> Logits:
-        """Float32 logits for the wanted rows, valid until the next pass."""
+        """Float32 logits for each sequence's `logits_indices`, valid until the next forward pass."""
 
-    @abstractmethod
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
-        """Copies cache slots in order, each from one address to another."""
+        """Copies KV cache slots in order, each from one address to another. Only an accepted tree path needs it."""
+        assert not moves
 
-    @abstractmethod
     def measure_passes(self) -> dict[int, float]:
-        """Seconds by number of rows. It overwrites the first cache blocks, so call it before any request."""
+        """Seconds by number of tokens. It overwrites the first KV cache blocks, so call it before any request."""
+
+        def run(num_tokens: int) -> None:
+            logits = self.forward([trial_seq([0] * num_tokens, 0, range(_MIN_BLOCKS))])
+            if isinstance(logits, DeviceLogits):
+                logits.wait()
+
+        room = _MIN_BLOCKS * self.capabilities.block_size
+        return measure_passes(run, min(self.max_num_tokens, self.max_model_len, room))
 
     def read_hidden_states(self, addresses: Sequence[int]) -> Tensor:
         """What the spec's taps left at these cache slots: bfloat16 [slots, taps * hidden size], on the host."""
@@ -47,11 +65,22 @@ class Runner(ABC):
         """Ends any processes that it started, and gives back any devices that it claimed."""
 
     def _size_cache(self, spec: ModelSpec, block_bytes: int, free_bytes: int) -> int:
-        sizes = self.capabilities.block_size, self.model_info.max_model_len, self.max_idle_blocks
-        return count_blocks(spec, block_bytes, free_bytes, self._cache_share, *sizes)
+        """The number of KV cache blocks. Set `max_idle_blocks` first."""
+        budget = spec.kv_cache_memory_bytes or int(self._cache_share * free_bytes)
+        if budget > free_bytes:
+            raise ConfigError(f"too little memory: kv_cache_memory_bytes is {gb(budget)}, and {gb(free_bytes)} is free")
+        context, block_size = self.max_model_len, self.capabilities.block_size
+        per_request = max(_MIN_BLOCKS, -(-context // block_size))
+        if budget < (per_request if spec.cache_must_hold_context else _MIN_BLOCKS) * block_bytes:
+            raise ConfigError(
+                f"too little memory: one request of {context} tokens needs {gb(per_request * block_bytes)} of cache, "
+                f"and there is {gb(budget)}, enough for {budget // block_bytes * block_size} tokens. "
+                "Lower max_model_len or raise kv_cache_memory_bytes"
+            )
+        return min(budget // block_bytes, (per_request + 1) * spec.max_num_seqs + self.max_idle_blocks)
 
     def _trial_texts(self) -> list[list[int]]:
-        length = min(_TRIAL_TOKENS, self.max_num_tokens // 2, self.model_info.max_model_len)
+        length = min(_TRIAL_TOKENS, self.max_num_tokens // 2, self.max_model_len)
         return np.random.default_rng(0).integers(self.model_info.vocab_size, size=(2, length)).tolist()
 
     def _find_fault(self, expected: np.ndarray, precision: str) -> str | None:
@@ -69,5 +98,6 @@ class Runner(ABC):
 
 def trial_seq(tokens: list[int], first_slot: int, blocks: Sequence[int]) -> SequenceInput:
     """It wants all its logits, and keeps any recurrent state in the slot with its first block's number."""
-    state = StateUpdate(blocks[0] if first_slot else None, first_slot, blocks[0], first_slot + len(tokens))
+    source = blocks[0] if first_slot else None
+    state = StateUpdate(source, position=first_slot, slot=blocks[0], verified=first_slot + len(tokens))
     return SequenceInput(tokens, first_slot, blocks, range(len(tokens)), state=state)

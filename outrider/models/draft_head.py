@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from outrider.models.backend import AttentionSpec, Backend, batch_tensors, device_of, logits_handover
+from outrider.models.base import Runner
 from outrider.models.batch import FlatBatch, SequenceInput
 from outrider.models.checkpoint import ModelSpec
-from outrider.models.memory import CACHE_SHARE, MIN_BLOCKS, count_blocks
 from outrider.models.swapping import swap_modules
-from outrider.pass_costs import measure_passes
-from outrider.sampling.sample import MISSING_LOGIT, DeviceLogits, Logits
+from outrider.sampling.sample import MISSING_LOGIT, Logits
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # as `PagedCache.attend`
 
@@ -56,44 +55,38 @@ class DraftHead(nn.Module, ABC):
         return nn.functional.pad(logits, (0, 1), value=MISSING_LOGIT).index_select(1, self.columns)
 
 
-class HeadRunner(ABC):
-    block_size: int
-    num_blocks = max_idle_blocks = 0
+class HeadRunner(Runner):
+    """Runs a draft head: a model that takes hidden states beside its tokens, and gives states beside its logits."""
 
     def __init__(self, spec: ModelSpec, head: DraftHead) -> None:
-        self.head = head
-        self.max_num_tokens = spec.max_num_batched_tokens
-        self.max_slots = head.context + self.max_num_tokens
+        self.head, self.max_num_tokens = head, spec.max_num_batched_tokens
+
+    @property
+    def max_model_len(self) -> int:
+        return self.head.context
 
     @abstractmethod
     def run(self, seqs: list[SequenceInput], inputs: Tensor, stage: int) -> tuple[Tensor, Logits]:
-        """The states and logits of the wanted rows. `inputs` are features on the host, or states that it gave."""
+        """States and logits at `logits_indices`. `inputs` are the target's hidden states, or states from `run`."""
 
-    def measure_passes(self) -> dict[int, float]:
-        def run(num_rows: int) -> None:
-            seq = SequenceInput([0] * num_rows, 0, range(MIN_BLOCKS), range(num_rows))
-            _, logits = self.run([seq], torch.ones(num_rows, self.head.feature_width), 0)
-            if isinstance(logits, DeviceLogits):
-                logits.wait()
-
-        return measure_passes(run, min(self.max_num_tokens, self.head.context, MIN_BLOCKS * self.block_size))
-
-    def _size_cache(self, spec: ModelSpec, block_bytes: int, free_bytes: int) -> None:
-        self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes
-        sizes = self.block_size, self.head.context, self.max_idle_blocks
-        self.num_blocks = count_blocks(spec, block_bytes, free_bytes, CACHE_SHARE, *sizes)
+    def forward(self, seqs: list[SequenceInput]) -> Logits:
+        """With made-up hidden states, for timing."""
+        num_tokens = sum(len(seq.tokens) for seq in seqs)
+        return self.run(seqs, torch.ones(num_tokens, self.head.input_width(0)), 0)[1]
 
 
 class BackendHeadRunner(HeadRunner):
     def __init__(self, spec: ModelSpec, head: DraftHead, backend: Backend) -> None:
         super().__init__(spec, head)
-        self.block_size = backend.capabilities.block_size
+        self.capabilities = backend.capabilities
         self._device = device_of(backend)
         self._hand_over = logits_handover(backend)
         swap_modules(head, backend, head.context)
         head.float().to(self._device)
         if head.attention:
-            self._size_cache(spec, backend.block_bytes(head.attention), backend.free_bytes())
+            block_bytes = backend.block_bytes(head.attention)
+            self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes
+            self.num_blocks = self._size_cache(spec, block_bytes, backend.free_bytes())
         self._cache = backend.new_cache(head.attention, max(1, self.num_blocks), self.max_slots)
 
     @torch.inference_mode()

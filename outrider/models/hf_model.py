@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from outrider.errors import ConfigError
-from outrider.models import layer_types
 from outrider.models.attention import IMPLEMENTATION, Attend, trace_attention
 from outrider.models.backend import AttentionSpec, Backend, PagedCache, batch_tensors, device_of, logits_handover
 from outrider.models.batch import FlatBatch
-from outrider.models.hidden_states import FINAL, HiddenStateBuffer, watching
-from outrider.models.layout import DecoderLayout, find_layout, logit_scale, logit_softcap
+from outrider.models.hidden_states import FINAL, HiddenStateBuffer, watch_layers
+from outrider.models.layout import DecoderLayout, find_layout
 from outrider.models.mixers import Scan, Scans, swap_mixers
 from outrider.models.recurrence import StateCache
 from outrider.models.rerouting import Rerouting
 from outrider.models.swapping import swap_modules
+from outrider.models.traits import ATTENTION_LAYERS, ModelTraits, scale_and_cap
 from outrider.sampling.sample import Logits
 
 
@@ -30,32 +30,34 @@ class HFModel:
         backend: Backend,
         max_positions: int,
         windows: Sequence[int | None],
-        aux_layer_ids: HiddenStateBuffer | None = None,
+        aux_buffer: HiddenStateBuffer | None,
     ) -> None:
-        self._taps = aux_layer_ids
+        self._aux_buffer = aux_buffer
         self._decoder = model.get_decoder()
-        config = model.config.get_text_config()
-        config._attn_implementation = IMPLEMENTATION
-        self._logit_scale, self._logit_softcap = logit_scale(model.config), logit_softcap(model.config)
+        model.config.get_text_config()._attn_implementation = IMPLEMENTATION
+        traits = ModelTraits(model.config)
+        self._logit_scale, self._logit_softcap = traits.logit_scale, traits.logit_softcap
         self._device = device_of(backend)
         self._hand_over = logits_handover(backend)
         self._scans = Scans()
         swap_mixers(self._decoder, backend, self._scans)
         self.recurrences = self._scans.recurrences
         if not self.recurrences:
-            layer_types.refuse_others(config, layer_types.ATTENTION)
-        head = model.get_output_embeddings()
-        self._head = backend.linear(head.weight, head.bias)
+            traits.check_layer_types(ATTENTION_LAYERS)
+        lm_head = model.get_output_embeddings()
+        self._lm_head = backend.linear(lm_head.weight, lm_head.bias)
         embedding = model.get_input_embeddings()
-        is_tied = embedding.weight is head.weight
-        model.set_output_embeddings(self._head)
+        is_tied = embedding.weight is lm_head.weight
+        model.set_output_embeddings(self._lm_head)
         swap_modules(self._decoder, backend, max_positions)
-        if is_tied and (rows := backend.weight_rows(self._head)):  # so that the table is held once
+        if is_tied and (rows := backend.weight_rows(self._lm_head)):  # so that the table is held once
             embedding.table = rows
         self._decoder.float().to(self._device)  # and not a multimodal model's other parts, which never run
         for tensor in itertools.chain(self._decoder.parameters(), self._decoder.buffers()):
             if tensor.is_cpu:  # it may still map the checkpoint's file, and would follow a change to it
                 tensor.data = tensor.data.clone()
+        if aux_buffer:
+            watch_layers(self._decoder, aux_buffer.layers, lambda id_, hidden: aux_buffer.keep(id_, hidden[0]))
         self._tanh = backend.activation("tanh")
         self._rerouting: Any = Rerouting(backend)
         self.attention_layers = self._trace(windows)
@@ -63,8 +65,8 @@ class HFModel:
             self._rerouting = contextlib.nullcontext()
 
     def layout(self) -> DecoderLayout | None:
-        layout = find_layout(self._decoder, self._head)
-        return layout and dataclasses.replace(layout, aux_layer_ids=self._taps)
+        layout = find_layout(self._decoder, self._lm_head)
+        return layout and dataclasses.replace(layout, aux_layer_ids=self._aux_buffer)
 
     @torch.inference_mode()
     def forward(self, batch: FlatBatch, cache: PagedCache, states: StateCache | None = None) -> Logits:
@@ -77,22 +79,17 @@ class HFModel:
         def attend(_module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
             return cache.attend(next(layers), *(tensor[0].transpose(0, 1) for tensor in (query, key, value)))[None]
 
-        logits = self._head(self._decode(tokens, positions, attend, states.scan if states else None)[logits_indices])
-        if self._logit_scale != 1:
-            logits *= self._logit_scale
-        if softcap := self._logit_softcap:
-            logits = self._tanh(logits / softcap) * softcap
-        return self._hand_over(logits)
+        logits = self._lm_head(self._decode(tokens, positions, attend, states.scan if states else None)[logits_indices])
+        return self._hand_over(scale_and_cap(logits, self._logit_scale, self._logit_softcap, self._tanh))
 
     def _decode(self, tokens: Tensor, positions: Tensor, attend: Attend, scan: Scan | None) -> Tensor:
         self._scans.run = scan
-        with self._rerouting, watching(self._decoder, self._taps.layers if self._taps else ()) as seen:
+        with self._rerouting:
             outputs = self._decoder(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, outrider_attend=attend
             )
-        if self._taps:
-            for layer_id, hidden in (seen | {FINAL: outputs.last_hidden_state}).items():
-                self._taps.keep(layer_id, hidden[0])
+        if self._aux_buffer:
+            self._aux_buffer.keep(FINAL, outputs.last_hidden_state[0])
         return outputs.last_hidden_state[0]
 
     @torch.inference_mode()

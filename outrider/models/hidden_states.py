@@ -1,11 +1,11 @@
-"""Features: the hidden states of the target that a learned drafter reads.
+"""The target's hidden states, which a draft head reads.
 
-A tap is a layer's number, for the residual stream as it enters that layer. The layer count stands for the stream as
-it leaves the last layer, and `FINAL` for the state after the final norm.
+An aux layer id is a layer's number, and means the residual stream as it enters that layer. The number of layers means
+the residual stream after the last layer, and `FINAL` the hidden states after the final norm.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,28 +28,28 @@ class HiddenStateBuffer:
 
     def places_of(self, layer: int) -> list[Tensor]:
         """Each is [rows, hidden size]."""
-        return [self.rows[:, index] for index, tapped in enumerate(self.layers) if tapped == layer]
+        return [self.rows[:, index] for index, layer_id in enumerate(self.layers) if layer_id == layer]
 
     def keep(self, layer: int, hidden: Tensor) -> None:
-        for place in self.places_of(layer):
-            if hidden.shape[1] != place.shape[1]:
-                raise ConfigError(f"a hidden state has {hidden.shape[1]} values, and its config says {place.shape[1]}")
-            place[: len(hidden)] = hidden
+        for out in self.places_of(layer):
+            if hidden.shape[1] != out.shape[1]:
+                raise ConfigError(f"a hidden state has {hidden.shape[1]} values, and its config says {out.shape[1]}")
+            out[: len(hidden)] = hidden
 
 
 class HiddenStateCache:
     """Features by cache slot. They last as long as its keys do, so a prefix hit or a new proposer recomputes none."""
 
-    def __init__(self, aux_layer_ids: HiddenStateBuffer, num_slots: int) -> None:
-        self._taps = aux_layer_ids
-        self._slots = aux_layer_ids.rows.new_empty((num_slots, aux_layer_ids.rows[0].numel()), dtype=STORED)
+    def __init__(self, buffer: HiddenStateBuffer, num_slots: int) -> None:
+        self._buffer = buffer
+        self._slots = buffer.rows.new_empty((num_slots, buffer.rows[0].numel()), dtype=STORED)
 
     @contextlib.contextmanager
     def keeping(self, addresses: Sequence[int]) -> Iterator[None]:
         """Around a pass. The addresses go to the device first, since afterwards that would wait for the pass."""
         index = self._index(addresses)
         yield
-        self._slots[index] = self._taps.rows[: len(addresses)].flatten(1).to(STORED)
+        self._slots[index] = self._buffer.rows[: len(addresses)].flatten(1).to(STORED)
 
     def read(self, addresses: Sequence[int]) -> Tensor:
         return self._slots[self._index(addresses)].cpu()
@@ -63,25 +63,19 @@ class HiddenStateCache:
         return torch.from_numpy(np.array(addresses, np.int64)).to(self._slots.device)
 
 
-@contextlib.contextmanager
-def watching(decoder: Any, aux_layer_ids: Sequence[int]) -> Iterator[dict[int, Tensor]]:
-    """Gives a dict that a stock decoder's pass fills with the residual stream at each tap but `FINAL`."""
-    seen: dict[int, Tensor] = {}
-    inner_taps = set(aux_layer_ids) - {FINAL}
-    layers = _layers_of(decoder) if inner_taps else nn.ModuleList()
-    with contextlib.ExitStack() as hooks:
-        for layer_id in inner_taps:
+def watch_layers(decoder: Any, aux_layer_ids: Sequence[int], keep: Callable[[int, Tensor], None]) -> None:
+    """Each later forward pass of the HF decoder calls `keep` with the hidden states at each id but `FINAL`."""
+    for layer_id in set(aux_layer_ids) - {FINAL}:
 
-            def note(_layer: nn.Module, *passed: Any, layer_id: int = layer_id) -> None:
-                stream = passed[-1]  # a layer's inputs, or its result
-                seen[layer_id] = (stream[0] if isinstance(stream, tuple) else stream).clone()
+        def hook(_layer: nn.Module, *passed: Any, layer_id: int = layer_id) -> None:
+            hidden = passed[-1]  # a layer's inputs, or its result
+            keep(layer_id, hidden[0] if isinstance(hidden, tuple) else hidden)
 
-            is_entry = layer_id < len(layers)
-            hook = (
-                layers[layer_id].register_forward_pre_hook(note) if is_entry else layers[-1].register_forward_hook(note)
-            )
-            hooks.enter_context(hook)
-        yield seen
+        layers = _layers_of(decoder)
+        if layer_id < len(layers):
+            layers[layer_id].register_forward_pre_hook(hook)
+        else:
+            layers[-1].register_forward_hook(hook)
 
 
 def _layers_of(decoder: Any) -> nn.ModuleList:

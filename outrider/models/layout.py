@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from outrider.models.hidden_states import HiddenStateBuffer
+from outrider.models.traits import ModelTraits
 
 
 @dataclass(frozen=True)
@@ -116,28 +117,14 @@ def _granite_hybrid(decoder: Any, head: nn.Module) -> DecoderLayout | None:
         mlp, norm = layer.shared_mlp, layer.post_attention_layernorm
         layers.append(_hybrid_layer(layer, norm, (mlp.input_linear,), mlp.activation, mlp.output_linear))
     return DecoderLayout(
-        lambda tokens, _: decoder.embed_tokens(tokens) * config.embedding_multiplier,
-        decoder.rotary_emb.table() if decoder.rotary_emb else None,
-        layers,
-        decoder.norm,
-        head,
-        config.residual_multiplier,
-        logit_scale(config),
+        embed=lambda tokens, _: decoder.embed_tokens(tokens) * config.embedding_multiplier,
+        rotations=decoder.rotary_emb.table() if decoder.rotary_emb else None,
+        layers=layers,
+        final_norm=decoder.norm,
+        head=head,
+        branch_scale=config.residual_multiplier,
+        logit_scale=ModelTraits(config).logit_scale,
     )
-
-
-def logit_scale(config: Any) -> float:
-    config = config.get_text_config()
-    if config.model_type == "hyperclovax":
-        return config.logits_scaling
-    if config.model_type.startswith("cohere"):
-        return config.logit_scale or 1.0
-    return getattr(config, "lm_head_multiplier", 1.0) / getattr(config, "logits_scaling", 1.0)
-
-
-def logit_softcap(config: Any) -> float | None:
-    """`config` is the whole model's: with its vision tower, Gemma 3 ignores the cap of its text model."""
-    return None if config.model_type == "gemma3" else getattr(config.get_text_config(), "final_logit_softcapping", None)
 
 
 # By model type, since other families have the same parts and small differences in how they join them.

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
@@ -16,8 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from outrider.errors import ConfigError
 from outrider.model_info import ModelInfo
-from outrider.models import layer_types
 from outrider.models.checkpoint import Checkpoint, ModelSpec
+from outrider.models.traits import ModelTraits
 
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
@@ -27,8 +26,6 @@ _SAMPLING_DEFAULTS = {
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
 }
-_FALLBACK_CONTEXT = 2048
-_RECURRENT_CONTEXT = 1 << 17  # a model without attention has no limit of its own
 
 
 @contextlib.contextmanager
@@ -128,7 +125,7 @@ def read_model_info(spec: ModelSpec, config: Any) -> ModelInfo:
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
         vocab_size=vocab_size,
-        max_model_len=context_length(spec, config.get_text_config()),
+        max_model_len=context_length(spec, config),
         eos_token_ids=tuple(sorted(id_ for id_ in eos_ids if id_ is not None and 0 <= id_ < vocab_size)),
         default_sampling={ours: generation[name] for name, ours in _SAMPLING_DEFAULTS.items() if name in generation},
     )
@@ -145,35 +142,11 @@ def _read_generation_config(spec: ModelSpec, config: Any) -> dict[str, Any]:
     return GenerationConfig.from_model_config(config).to_diff_dict()
 
 
-def _trained_context(config: Any) -> int:
-    config = config.get_text_config()
-    is_recurrent = layer_types.named_in(config) == {"linear_attention"}
-    return getattr(config, "max_position_embeddings", None) or (
-        _RECURRENT_CONTEXT if is_recurrent else _FALLBACK_CONTEXT
-    )
-
-
-def _longest_context(config: Any) -> int:
-    """A config whose rotary angles are stretched may still state the length from before."""
-    trained, rope = _trained_context(config), getattr(config.get_text_config(), "rope_parameters", None) or {}
-    if rope.get("rope_type") not in ("yarn", "linear"):
-        return trained
-    return max(trained, int(rope.get("original_max_position_embeddings", trained) * (rope.get("factor") or 1)))
-
-
-def within_own_context(spec: ModelSpec, config: Any) -> ModelSpec:
-    """For a model that may leave long requests unserved."""
-    fitted = spec.max_model_len and min(spec.max_model_len, _longest_context(config))
-    return msgspec.structs.replace(spec, max_model_len=fitted, cache_must_hold_context=False)
-
-
 def context_length(spec: ModelSpec, config: Any) -> int:
-    longest = _longest_context(config)
+    traits = ModelTraits(config)
     if spec.max_model_len is None:
-        # LongRoPE changes the angles of all positions once a text is long. We fix one set, by default the short one.
-        rope = getattr(config, "rope_parameters", None) or {}
-        is_longrope = rope.get("rope_type") == "longrope"
-        return rope["original_max_position_embeddings"] if is_longrope else _trained_context(config)
+        return traits.default_context
+    longest = traits.longest_context
     if spec.max_model_len > longest:
         raise ConfigError(
             f"max_model_len is {spec.max_model_len}, but {spec.checkpoint.source} has {longest} positions"

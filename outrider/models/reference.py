@@ -15,9 +15,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from outrider.errors import ConfigError
-from outrider.models import layer_types
 from outrider.models.attention import attention
-from outrider.models.layout import logit_scale, logit_softcap
+from outrider.models.traits import ModelTraits, scale_and_cap
 from outrider.models.widening import Widening
 
 _IMPLEMENTATION = "outrider_reference"
@@ -61,7 +60,7 @@ AttentionMaskInterface.register(_IMPLEMENTATION, _mask_with_rule)
 def take_reference(model: Any, texts: list[list[int]], context: int) -> Reference:
     """One pass in float32, with the model's own masks and eager attention. Refuses what no runner would reproduce."""
     config, decoder = model.config.get_text_config(), model.get_decoder()
-    layer_types.refuse_others(config, layer_types.ATTENTION | layer_types.RECURRENT)
+    traits = ModelTraits(model.config)
     windows: list[int | None] = []
     hidden: list[Tensor] = []
 
@@ -85,11 +84,11 @@ def take_reference(model: Any, texts: list[list[int]], context: int) -> Referenc
         Widening(),
     ):
         config._attn_implementation = _IMPLEMENTATION
-        logits = model(**_inputs(config, texts, context), use_cache=False).logits
+        logits = model(**_inputs(traits, texts, context), use_cache=False).logits
         config._attn_implementation = "eager"
-        if not hidden or not (windows or layer_types.is_recurrent(config)):
+        if not hidden or not (windows or traits.is_recurrent):
             raise ConfigError("it does not use transformers' attention interface")
-        _check_head(model, hidden[-1], logits)
+        _check_lm_head(model, traits, hidden[-1], logits)
     return Reference(logits[:, : len(texts[0])].flatten(0, 1).numpy(), windows)
 
 
@@ -106,8 +105,8 @@ def find_difference(
     return None
 
 
-def _inputs(config: Any, texts: list[list[int]], context: int) -> dict[str, Tensor]:
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") != "longrope":
+def _inputs(traits: ModelTraits, texts: list[list[int]], context: int) -> dict[str, Tensor]:
+    if not traits.is_longrope:
         return {"input_ids": torch.tensor(texts)}
     # LongRoPE picks its angles by the last position, so one more token stands at the end of the context.
     tokens = torch.tensor([[*text, 0] for text in texts])
@@ -136,15 +135,13 @@ def _window_of(mask: Any, context: int) -> int | None:
     raise ConfigError("its attention mask is neither causal nor a sliding window")
 
 
-def _check_head(model: Any, hidden: Tensor, logits: Tensor) -> None:
+def _check_lm_head(model: Any, traits: ModelTraits, hidden: Tensor, logits: Tensor) -> None:
     """In float32 whatever the runner's precision, whose noise could hide a scale that is near 1."""
     head = model.get_output_embeddings()
     if isinstance(head, nn.Linear) and head.in_features == hidden.shape[-1]:
         bias = None if head.bias is None else head.bias[:_HEAD_ROWS]
         ours = nn.functional.linear(hidden, head.weight[:_HEAD_ROWS], bias)
-        ours *= logit_scale(model.config)
-        if softcap := logit_softcap(model.config):
-            ours = torch.tanh(ours / softcap) * softcap
+        ours = scale_and_cap(ours, traits.logit_scale, traits.logit_softcap)
         expected = logits[..., :_HEAD_ROWS].flatten(0, 1).numpy()
         if not np.isfinite(expected).all():
             raise ConfigError("its logits are not finite")

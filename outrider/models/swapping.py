@@ -42,7 +42,7 @@ def _replacement(module: Any, backend: Backend, max_positions: int) -> nn.Module
         return _matching_norm(module, backend)
     if class_name in _ACTIVATIONS:
         return backend.activation(_ACTIVATIONS[class_name])
-    if class_name.endswith("RotaryEmbedding"):
+    if is_rotary(module):
         return RotaryTable(module, max_positions, device_of(backend))
     if class_name.endswith("Experts") and {name for name, _ in module.named_parameters()} == Experts.WEIGHTS:
         return Experts(module, backend)
@@ -82,27 +82,33 @@ def _widen_embedding(module: Any, device: torch.device) -> nn.Module:
 
 
 class RotaryTable(nn.Module):
-    """Angles computed once for all positions: some stock kinds depend on the longest text in the batch."""
+    """Cosines and sines computed once for all positions: some kinds of RoPE depend on the longest text in the batch."""
 
-    def __init__(self, stock: nn.Module, max_positions: int, device: torch.device) -> None:
+    def __init__(
+        self, original: nn.Module, max_positions: int, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
         super().__init__()
-        self._stock = stock
-        self._max_positions = max_positions
-        self._device = device
-        self._tables: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+        self._original, self._max_positions = original, max_positions
+        self._device, self._dtype = device, dtype
 
     def table(self, *layer_type: Any) -> tuple[Tensor, Tensor]:
-        if layer_type not in self._tables:
+        """The first call computes it on `device`. It is kept in buffers, which move with the module."""
+        names = f"cosines{layer_type}", f"sines{layer_type}"
+        if names[0] not in self._buffers:
             positions = torch.arange(self._max_positions, device=self._device)
-            angles = self._stock(torch.empty(0, device=self._device), positions[None], *layer_type)
-            if not isinstance(angles, tuple) or len(angles) != 2:
+            tables = self._original(torch.empty(0, device=self._device), positions[None], *layer_type)
+            if not isinstance(tables, tuple) or len(tables) != 2:
                 raise ConfigError("its rotary embedding does not give cosines and sines")
-            self._tables[layer_type] = angles[0][0], angles[1][0]
-        return self._tables[layer_type]
+            for name, table in zip(names, tables, strict=True):
+                self.register_buffer(name, table[0].to(self._dtype), persistent=False)
+        return getattr(self, names[0]), getattr(self, names[1])
 
-    def forward(self, _hidden: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        cosines, sines = self.table(*args, *kwargs.values())
-        return cosines[position_ids], sines[position_ids]
+    def forward(self, _hidden: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        return tuple(nn.functional.embedding(position_ids, table) for table in self.table(*args, *kwargs.values()))
+
+
+def is_rotary(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("RotaryEmbedding")
 
 
 def _check_experts(stock: Any) -> None:

@@ -138,7 +138,7 @@ def test_a_drafter_on_other_hardware_overlaps(plan):
     ("options", "message"),
     [
         ({"scorer": {"resources": {"HPU": 0.5}}}, "0.5 HPU, which is reserved only whole"),
-        ({"device": "qaic", "tensor_parallel_size": 2}, "tensor_parallel_size must be 1 on the device qaic"),
+        ({"device": "qaic", "tensor_parallel_size": 2}, "qaic does not support tensor_parallel_size above 1"),
         ({"device": "qaic", "scorer": cores("all")}, "num_cores must be positive integers"),
         ({"device": "cpu", "scorer": cores(2)}, "cpu, which takes no device_options"),
         ({"sampler": cores(2)}, "only the scorer and the proposer"),

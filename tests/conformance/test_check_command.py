@@ -21,7 +21,7 @@ from outrider.conformance import run, shapes, timing
 from outrider.conformance.subject import NonconformityError, NotApplicableError, Subject, ask, case, expect_near
 from outrider.conformance.suite import CHECKS
 from outrider.conformance.tiny import load_hf_model
-from outrider.devices.family import Family
+from outrider.devices.family import Family, Feature
 from outrider.models.runner import ModelRunner
 
 ROOT = Path(__file__).parents[2]
@@ -178,6 +178,6 @@ def test_real_sizes_are_skipped_without_a_card(subject):
 
 
 def test_what_a_family_lacks_it_must_refuse(subject):
-    subject.family = Family(lacks=("int8",))
+    subject.family = Family(lacks=(Feature.INT8,))
     with pytest.raises(NonconformityError, match="does not refuse"):
         CHECKS["int8"](subject)

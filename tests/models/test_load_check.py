@@ -128,7 +128,7 @@ def test_a_slightly_wrong_swap_is_refused_in_float32(tiny_model, monkeypatch):
 
 
 def test_an_unknown_logit_scale_is_refused_even_under_the_noise_of_int8(tiny_model, monkeypatch):
-    monkeypatch.setattr("outrider.models.reference.logit_scale", lambda _: 1.0)
+    monkeypatch.setattr("outrider.models.traits.ModelTraits.logit_scale", 1.0)
     with pytest.raises(ConfigError, match="a scale and a soft cap that Outrider knows"):
         runner_of(tiny_model("granite", **SMALL, logits_scaling=1.01), quantization="int8")
 

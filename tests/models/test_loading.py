@@ -101,6 +101,6 @@ def test_a_layer_that_mixes_tokens_unseen_is_refused(tiny_model):
 
 
 def test_a_model_whose_forward_we_do_not_reproduce_is_refused(tiny_model):
-    unscaled = mock.patch("outrider.models.hf_model.logit_scale", return_value=1)
+    unscaled = mock.patch("outrider.models.hf_model.scale_and_cap", lambda logits, *_: logits)
     with unscaled, pytest.raises(ConfigError, match="differ from the stock forward"):
         local(tiny_model("granite", **FAMILIES["llama"], logits_scaling=2.0))

@@ -7,8 +7,10 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from outrider.devices.family import Family
+from outrider.models.checkpoint import ModelSpec
 
 MEMORY_SHARE = 0.9
 
@@ -52,10 +54,17 @@ def _ray_environment() -> dict[str, str]:
     return environment
 
 
-FAMILY = Family(
-    "GPU",
-    _count_cards,
-    _find_obstacle,
+class CudaFamily(Family):
+    def create_backend(self, spec: ModelSpec, config: Any) -> Any:
+        from outrider.devices.cuda.backend import create
+
+        return create(spec, config)
+
+
+FAMILY = CudaFamily(
+    resource="GPU",
+    count_cards=_count_cards,
+    find_obstacle=_find_obstacle,
     has_divisible_cards=True,
     ray_environment=_ray_environment,
     memory_share=MEMORY_SHARE,

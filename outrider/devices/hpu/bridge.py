@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from outrider.errors import ConfigError
+from outrider.models.collectives import LIBRARIES
 
 _MAX_COMPILATIONS = 1 << 16  # dynamo's own limit is a handful of shapes
 _MODULE, _VISIBLE_MODULES = "HLS_MODULE_ID", "HABANA_VISIBLE_MODULES"
@@ -36,13 +37,16 @@ class Bridge:
     def card_name(self) -> str:
         return self._hpu.get_device_name()
 
-    def check_shards(self, count: int) -> None:
+    def prepare_ranks(self, count: int) -> str:
+        """Checks that this many can run, and returns the name of their collectives library."""
         modules = os.environ.get(_VISIBLE_MODULES)
         if (num_cards := len(modules.split(",")) if modules else self._hpu.device_count()) < count:
             raise ConfigError(f"tensor_parallel_size is {count}, and this process sees {num_cards} Gaudi card(s)")
         # Too late to set it here: the bridge reads it as it is imported, which importing torch may do.
         if self.is_lazy and os.environ.get(_LAZY_COLLECTIVES, "").lower() not in ("true", "1"):
             raise ConfigError(f"in lazy mode, tensor_parallel_size above 1 needs {_LAZY_COLLECTIVES}=true on the node")
+        LIBRARIES["hccl"] = self.join
+        return "hccl"
 
     def join(self, store: Any, rank: int, size: int) -> tuple[Any, torch.device]:
         """Chooses this rank's card among the visible modules, and joins the others over HCCL."""

@@ -1,14 +1,17 @@
 """A learned drafter on a Gaudi card: a program for each stage, and every shape built at the start."""
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outrider.devices.buckets import Buckets, Piece, Shape, ladder, next_rung, padded
+from outrider.devices.buckets import Piece, Shape
 from outrider.devices.hpu.bridge import Bridge
 from outrider.devices.hpu.inputs import pass_inputs
-from outrider.devices.hpu.model import Paging, paged_attention
-from outrider.devices.hpu.options import HpuOptions
+from outrider.devices.hpu.model import Paging, allocate_kv_cache, count_kv_values, paged_attention
+from outrider.devices.hpu.programs import Programs
 from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.draft_head import DraftHead, HeadRunner
@@ -49,65 +52,52 @@ class HpuHeadRunner(HeadRunner):
     @torch.no_grad()
     def __init__(self, spec: ModelSpec, head: DraftHead, bridge: Bridge) -> None:
         super().__init__(spec, head)
-        options, self._bridge = HpuOptions.of(spec), bridge
-        self.block_size = options.block_size
-        self._sizes = ladder(1, self.max_num_tokens, 4)
-        self._buckets = Buckets(options.shapes(spec.max_num_seqs, self.max_num_tokens, self.max_slots))
-        is_float32 = next(head.parameters()).dtype == torch.float32
-        bridge.place(head.to(torch.float32 if is_float32 else STORED))
-        caches, stages = self._allocate(spec), range(head.num_stages)
+        self._programs = Programs(spec, bridge, self.max_slots, row_factor=4)
+        dtype = torch.float32 if next(head.parameters()).dtype == torch.float32 else STORED
+        bridge.place(head.to(dtype))
+        self.capabilities = self._programs.capabilities(str(dtype).removeprefix("torch."))
+        block_size, caches = self.capabilities.block_size, nn.ModuleList(nn.Module() for _ in head.attention)
+        if block_bytes := block_size * count_kv_values(head.attention) * dtype.itemsize:
+            self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes
+            self.num_blocks = self._size_cache(spec, block_bytes, bridge.free_bytes())
+        for cache, layer in zip(caches, head.attention, strict=True):
+            allocate_kv_cache(cache, layer, (self.num_blocks + 1) * block_size, like=next(head.parameters()))
+        stages = range(head.num_stages)
         self._advances = [bridge.prepare(_Advance(head, stage, caches)) for stage in stages]
         self._logits = [bridge.prepare(_Logits(head, stage)) for stage in stages]
-        with bridge.warming_up():
-            for stage in stages:
-                for shape in self._buckets.shapes if head.attention else ():
-                    self._advance_padded(shape, [], {}, stage)
-                for size in self._sizes:
-                    if not head.attention:
-                        self._advance_rows([0] * size, torch.zeros(size, head.input_width(stage)), stage)
-                    self._logits_of(torch.zeros(size, head.state_width), stage)
+        for stage in stages:
+            run_shape = functools.partial(self._advance_padded, stage, {}) if head.attention else None
+            self._programs.warm_up(run_shape, functools.partial(self._warm_up_rows, stage))
 
     @torch.no_grad()
     def run(self, seqs: list[SequenceInput], inputs: Tensor, stage: int) -> tuple[Tensor, np.ndarray]:
         if self.head.attention:
             states = torch.zeros(sum(len(seq.logits_indices) for seq in seqs), self.head.state_width)
             inputs_of = dict(zip(map(id, seqs), inputs.split([len(seq.tokens) for seq in seqs]), strict=True))
-            for shape, pieces in self._buckets.passes(seqs):
-                for piece, rows in zip(pieces, self._advance_padded(shape, pieces, inputs_of, stage), strict=False):
-                    for row, place in piece.logits_indices():
-                        states[place] = rows[row]
-        else:  # every row is wanted, and stands alone
-            states = self._advance_rows([token for seq in seqs for token in seq.tokens], inputs, stage)
-        return states, self._logits_of(states, stage)
+            for shape, pieces in self._programs.buckets.passes(seqs):
+                for piece, padded in zip(pieces, self._advance_padded(stage, inputs_of, shape, pieces), strict=False):
+                    for index, row in piece.logits_indices():
+                        states[row] = padded[index]
+        else:  # every token needs logits, and none depends on another
+            tokens = np.array([token for seq in seqs for token in seq.tokens], np.int32)
+            states = self._programs.run_rows(self._advances[stage], inputs.float().numpy(), tokens, 0 * tokens)
+        return states, self._programs.run_rows(self._logits[stage], states.numpy()).numpy()
 
-    def _allocate(self, spec: ModelSpec) -> nn.ModuleList:
-        weight, caches = next(self.head.parameters()), nn.ModuleList()
-        if slot_values := sum(2 * layer.num_kv_heads * layer.head_size for layer in self.head.attention):
-            self._size_cache(spec, self.block_size * slot_values * weight.itemsize, self._bridge.free_bytes())
-        for layer in self.head.attention:
-            caches.append(nn.Module())
-            for name in ("cached_keys", "cached_values"):
-                size = (self.num_blocks + 1) * self.block_size, layer.num_kv_heads, layer.head_size
-                caches[-1].register_buffer(name, weight.new_zeros(size))
-        return caches
-
-    def _advance_padded(self, shape: Shape, pieces: list[Piece], inputs_of: dict[int, Tensor], stage: int) -> Tensor:
-        """[batch, rows, width]. `inputs_of` is by the id of a span."""
+    def _advance_padded(
+        self, stage: int, inputs_of: dict[int, Tensor], shape: Shape, pieces: Sequence[Piece] = ()
+    ) -> Tensor:
+        """[batch, tokens, width]. `inputs_of` is by the id of a sequence."""
         inputs = torch.zeros(shape.batch, shape.rows, self.head.input_width(stage))
         for line, piece in zip(inputs, pieces, strict=False):
             line[: len(piece.rows)] = inputs_of[id(piece.seq)][piece.rows.start : piece.rows.stop]
-        tokens, positions, addresses, _, *rest = pass_inputs(shape, pieces, self.block_size, self.num_blocks, 0)
+        block_size = self.capabilities.block_size
+        tokens, positions, addresses, _, *rest = pass_inputs(shape, pieces, block_size, self.num_blocks, spare_row=0)
         arrays = (inputs.flatten(0, 1).numpy(), tokens, positions, addresses, *rest)
-        return self._advances[stage](*map(self._bridge.upload, arrays)).cpu().unflatten(0, tokens.shape)
+        return self._programs.run(self._advances[stage], *arrays).cpu().unflatten(0, tokens.shape)
 
-    def _advance_rows(self, tokens: list[int], inputs: Tensor, stage: int) -> Tensor:
-        rows = self._padded_rows(inputs)
-        line = padded([tokens], (1, len(rows)), 0, np.int32)
-        return self._advances[stage](*map(self._bridge.upload, (rows, line, np.zeros_like(line)))).cpu()[: len(tokens)]
-
-    def _logits_of(self, states: Tensor, stage: int) -> np.ndarray:
-        return self._logits[stage](self._bridge.upload(self._padded_rows(states))).cpu().numpy()[: len(states)]
-
-    def _padded_rows(self, rows: Tensor) -> np.ndarray:
-        size = next_rung(self._sizes, len(rows))
-        return np.pad(rows.float().numpy(), ((0, size - len(rows)), (0, 0)))
+    def _warm_up_rows(self, stage: int, count: int) -> None:
+        if self.head.attention:
+            self._programs.run_rows(self._logits[stage], np.zeros((count, self.head.state_width), np.float32))
+        else:
+            seq = SequenceInput([0] * count, 0, (), range(count))
+            self.run([seq], torch.zeros(count, self.head.input_width(stage)), stage)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from outrider.devices.family import Family, count_accel_nodes, is_importable
+from outrider.devices.family import Family, Feature, count_accel_nodes, is_importable
 from outrider.errors import ConfigError
+from outrider.models.checkpoint import ModelSpec
 
 CORES_PER_DEVICE = 16
 _DRIVER, _PACKAGE = "qaic", "QEfficient"
@@ -18,13 +19,22 @@ def _cards_for(models: list[dict[str, Any]]) -> int:
     return max(devices) if sum(cores) <= CORES_PER_DEVICE else sum(devices)
 
 
-FAMILY = Family(
-    "QAIC",
+class QaicFamily(Family):
+    def create_runner(self, spec: ModelSpec, config: Any) -> Any:
+        from outrider.devices.qaic.runner import QaicRunner
+
+        return QaicRunner(spec, config)
+
+
+FAMILY = QaicFamily(
+    resource="QAIC",
     count_cards=lambda: count_accel_nodes(_DRIVER) if is_importable(_PACKAGE) else 0,
     find_obstacle=lambda: None if is_importable(_PACKAGE) else f"Qualcomm's {_PACKAGE} is not installed",
     is_known_to_ray=False,
     has_divisible_cards=True,
     cards_for=_cards_for,
     shared_options=({"num_cores": 11}, {"num_cores": 5}),
-    lacks=("int8", "recurrent", "sliding", "hidden states", "tensor_parallel_size"),
+    max_default_context=4096,  # each forward pass attends over the whole compiled length, however short the text
+    # Its KV cache for a sliding window wraps around and cannot be rolled back. The option num_devices shards a model.
+    lacks=(Feature.INT8, Feature.RECURRENT, Feature.SLIDING_WINDOW, Feature.HIDDEN_STATES, Feature.TENSOR_PARALLEL),
 )

@@ -1,39 +1,31 @@
 """A model on AI100 devices. A request has one cache slot, and a rejected guess is just overwritten."""
 
 import contextlib
-from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from outrider.devices.buckets import Buckets, Piece, Shape
-from outrider.devices.compiled import CompiledRunner, find_misfit
+from outrider.devices.buckets import BucketedRunner, Buckets, Piece, Shape
 from outrider.devices.qaic import sdk
 from outrider.devices.qaic.claims import claimed
 from outrider.devices.qaic.options import QaicOptions
 from outrider.errors import ConfigError
 from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import ModelSpec
-from outrider.models.layer_types import sliding_window
 from outrider.models.loading import read_model_info
 from outrider.models.reference import DRAFTING, find_difference
 from outrider.models.refusals import refusal
 from outrider.protocol.messages import Capabilities
 
 _TARGET_TYPES = ("llama", "qwen2", "qwen3")  # those for which QEfficient can return several rows of logits
-_DEFAULT_CONTEXT = 4096  # each pass attends over the whole compiled length, however short the text
 _PADDING = -1
 
 
-class QaicRunner(CompiledRunner):
+class QaicRunner(BucketedRunner):
     def __init__(self, spec: ModelSpec, config: Any) -> None:
         options = QaicOptions.of(spec)
         self.model_info, self.max_num_tokens = read_model_info(spec, config), spec.max_num_batched_tokens
-        if not spec.max_model_len and self.model_info.max_model_len > _DEFAULT_CONTEXT:
-            self.model_info = msgspec.structs.replace(self.model_info, max_model_len=_DEFAULT_CONTEXT)
-        misfit = find_misfit(spec, config) or _find_misfit(spec, config, self.model_info.max_model_len)
-        if misfit:
+        if misfit := _find_misfit(spec, config):
             raise refusal(spec, config, misfit)
         prompt_rows, lengths = options.prefill_seq_len, [0] if spec.is_drafter else sorted(options.draft_lengths)
         context = -(-self.model_info.max_model_len // prompt_rows) * prompt_rows
@@ -77,9 +69,6 @@ class QaicRunner(CompiledRunner):
                     logits[place] = rows[0 if shape.last_only else row]
         return logits
 
-    def move(self, moves: Sequence[tuple[int, int]]) -> None:
-        assert not moves, "the accepted part of a chain is in place already"
-
     def close(self) -> None:
         self._held.close()
 
@@ -113,11 +102,7 @@ class QaicRunner(CompiledRunner):
         return None
 
 
-def _find_misfit(spec: ModelSpec, config: Any, context: int) -> str | None:
-    if spec.tp_size > 1:
-        return "the device needs tensor_parallel_size = 1, and shards by its option num_devices"
-    if (window := sliding_window(config.get_text_config())) and window < context:
-        return f"a cache with a sliding window wraps around and cannot be rolled back. Set max_model_len to {window}"
+def _find_misfit(spec: ModelSpec, config: Any) -> str | None:
     if not spec.is_drafter and config.model_type not in _TARGET_TYPES:
         return f"QEfficient can verify drafts only for {', '.join(_TARGET_TYPES)}"
     return None if spec.dtype in ("auto", "float16") else f"the card computes in float16, and dtype is {spec.dtype}"
@@ -137,7 +122,3 @@ def _count_slots(spec: ModelSpec, config: Any, options: QaicOptions, context: in
             "Lower max_model_len or raise kv_cache_memory_bytes"
         )
     return min(count, spec.kv_cache_memory_bytes // slot_bytes)
-
-
-def create(spec: ModelSpec, config: Any) -> QaicRunner:
-    return QaicRunner(spec, config)

@@ -11,6 +11,7 @@ from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import Weights
 from outrider.models.backend import AttentionSpec
 from outrider.models.draft_head import Attend
+from outrider.models.swapping import RotaryTable
 
 MAX_DEPTH = 8  # each depth takes a pass of its own, and heads are trained on far fewer
 _ROTARY_KEYS = ("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters")
@@ -23,17 +24,15 @@ class Shape:
         self.activation: str = config.get("hidden_act", "silu")
         num_heads = config["num_attention_heads"]
         size = config.get("head_dim") or self.hidden_size // num_heads
-        self.attention = AttentionSpec(
-            num_heads, config.get("num_key_value_heads") or num_heads, size, size**-0.5, None, None
-        )
+        num_kv_heads = config.get("num_key_value_heads") or num_heads
+        self.attention = AttentionSpec(num_heads, num_kv_heads, head_size=size, scale=size**-0.5)
         self._rotary = {key: config[key] for key in _ROTARY_KEYS if config.get(key) is not None}
         if "mrope_section" in self._rotary.get("rope_scaling", ()):  # for text, its three axes are one
             del self._rotary["rope_scaling"]
 
     def rotations(self, context: int) -> tuple[Tensor, Tensor]:
         config = LlamaConfig(hidden_size=self.attention.head_size, num_attention_heads=1, **self._rotary)
-        cosines, sines = LlamaRotaryEmbedding(config)(torch.empty(0), torch.arange(context)[None])
-        return cosines[0], sines[0]
+        return RotaryTable(LlamaRotaryEmbedding(config), context, torch.device("cpu")).table()
 
 
 class DecoderLayer(nn.Module):

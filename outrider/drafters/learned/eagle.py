@@ -83,6 +83,3 @@ class Eagle(LearnedHead):
             scale_weight(reader, 1 / feature_sizes)
         for writer in (layer.out, layer.down):
             scale_weight(writer, feature_sizes[:, None])
-
-
-HEAD = Eagle

@@ -120,6 +120,3 @@ class Eagle3(LearnedHead):
         if len(self.tokens) == len(self.columns):  # vLLM then has no place for a map
             return tensors
         return tensors | {"d2t": self.tokens - torch.arange(len(self.tokens)), "t2d": self.columns < len(self.tokens)}
-
-
-HEAD = Eagle3

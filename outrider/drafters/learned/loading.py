@@ -1,20 +1,30 @@
 """Tells from a checkpoint which kind of head it is, if any, and loads it for a target."""
 
 import contextlib
-import importlib
 from collections.abc import Iterator
 
 from outrider.drafters.learned.base import Config, LearnedHead
+from outrider.drafters.learned.eagle import Eagle
+from outrider.drafters.learned.eagle3 import Eagle3
 from outrider.drafters.learned.files import Files
+from outrider.drafters.learned.medusa import Medusa
+from outrider.drafters.learned.mlp_speculator import MlpSpeculator
 from outrider.drafters.learned.target import Target
-from outrider.drafters.methods import LEARNED_METHODS, DrafterSpec
+from outrider.drafters.spec import DrafterSpec
 from outrider.errors import ConfigError
 
 TARGET_NAME, TARGET_MARK = "base_model_name_or_path", "outrider_target_mark"
+# By method. The first that recognizes a checkpoint gets it.
+HEADS: dict[str, type[LearnedHead]] = {
+    "medusa": Medusa,
+    "mlp_speculator": MlpSpeculator,
+    "eagle3": Eagle3,
+    "eagle": Eagle,
+}
 
 
 def head_class(method: str) -> type[LearnedHead]:
-    return importlib.import_module(f"{__package__}.{method}").HEAD
+    return HEADS[method]
 
 
 def find_method(spec: DrafterSpec) -> str | None:
@@ -22,7 +32,7 @@ def find_method(spec: DrafterSpec) -> str | None:
     if not spec.model:
         return None
     files = Files(spec.model.checkpoint)
-    found = next((method for method in LEARNED_METHODS if head_class(method).recognizes(files)), None)
+    found = next((method for method, kind in HEADS.items() if kind.recognizes(files)), None)
     if spec.method and spec.method != (found or "draft_model"):
         kind = f"a head of the method {found}" if found else "no known kind of head"
         raise ConfigError(f"the method is {spec.method}, but {files.checkpoint.source} is {kind}")
@@ -33,7 +43,7 @@ def find_aux_layer_ids(spec: DrafterSpec) -> tuple[int, ...]:
     """The hidden states that the target must keep for this drafter."""
     if not (method := find_method(spec)):
         return ()
-    assert spec.model and spec.target
+    assert spec.model
     files = Files(spec.model.checkpoint)
     with _naming(method, files):
         return head_class(method).aux_layer_ids(files.config, Target(spec.target))

@@ -76,6 +76,3 @@ class Medusa(LearnedHead):
         for block in self.blocks:
             for layer in block.children():
                 scale_weight(layer, feature_sizes[:, None] / feature_sizes)
-
-
-HEAD = Medusa

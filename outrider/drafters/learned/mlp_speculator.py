@@ -94,6 +94,3 @@ class MlpSpeculator(LearnedHead):
 
 def _of(modules: nn.ModuleList, stage: int) -> nn.Module:
     return modules[min(stage, len(modules) - 1)]
-
-
-HEAD = MlpSpeculator

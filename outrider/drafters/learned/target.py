@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from outrider.drafters.learned.files import Files
 from outrider.errors import ConfigError
 from outrider.models.checkpoint import ModelSpec
-from outrider.models.layout import logit_scale
 from outrider.models.loading import context_length, read_config
+from outrider.models.traits import ModelTraits
 
 _NUM_MARK_VALUES = 64
 _MIN_LIKENESS = 0.8  # a fine-tune stays above it, and another model is near 0
@@ -39,7 +39,7 @@ class Target:
     @functools.cached_property
     def output(self) -> Tensor:
         """With any scale of its logits folded in."""
-        weight, scale = self._read(self._outline.get_output_embeddings().weight), logit_scale(self.config)
+        weight, scale = self._read(self._outline.get_output_embeddings().weight), ModelTraits(self.config).logit_scale
         return weight if scale == 1 else weight * scale
 
     def mark(self) -> list[float]:

@@ -104,7 +104,7 @@ def test_rotary_angles_that_stock_chooses_by_the_positions_are_fixed(tiny_model)
 @pytest.mark.parametrize(
     ("family", "fields", "reason"),
     [
-        ("mixtral", {}, r"\(mixtral\) on hpu: it is a mixture of experts"),
+        ("mixtral", {}, r"\(mixtral\) on hpu: .* a mixture of experts"),
         ("lfm2", {}, "recurrent"),
         ("llama", {"tp_size": 2}, "tensor_parallel_size is 2, and this process sees 1 Gaudi"),
         ("llama", {"options": {"buckets": [1]}}, "device_options for hpu: buckets"),

@@ -124,9 +124,9 @@ def test_a_program_is_compiled_once_and_again_for_other_weights_or_options(tmp_p
 def test_the_context_and_the_slots_are_bounded(tiny_model):
     folder = tiny_model(max_position_embeddings=8192)
     with runner_of(folder, kv_cache_memory_bytes=2 * 4096 * 192) as runner:
-        assert (runner.card.max_model_len, runner.num_blocks) == (4096, 2)
+        assert (runner.model_info.max_model_len, runner.num_blocks) == (4096, 2)
     with runner_of(folder, max_model_len=5000) as runner:
-        assert (runner.card.max_model_len, runner.capabilities.block_size) == (5000, 5008)
+        assert (runner.model_info.max_model_len, runner.capabilities.block_size) == (5000, 5008)
 
 
 @pytest.mark.parametrize(
@@ -204,4 +204,4 @@ def test_the_sdk_is_found_though_only_qefficient_puts_it_on_the_path(runtime, mo
 
 def test_a_leftover_window_in_the_config_is_no_reason_to_refuse(tiny_model):
     with runner_of(tiny_model(sliding_window=9), max_model_len=32) as runner:
-        assert runner.card.max_model_len == 32
+        assert runner.model_info.max_model_len == 32

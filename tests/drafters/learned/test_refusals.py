@@ -7,7 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import ConfigError
+from outrider.drafters.learned.loading import HEADS
 from outrider.drafters.learned.target import Target
+from outrider.drafters.spec import LEARNED_METHODS
 from outrider.models.checkpoint import Checkpoint, ModelSpec
 from tests.support.engine import local
 from tests.support.head_layouts import LAYOUTS, publish
@@ -105,6 +107,10 @@ def test_a_device_without_hidden_states(tiny_model, tmp_path):
     publish(tmp_path, tiny_model(), "medusa")
     with (
         mock.patch("outrider.devices.qaic.is_importable", return_value=True),
-        pytest.raises(ConfigError, match="qaic cannot give hidden states"),
+        pytest.raises(ConfigError, match="qaic does not support hidden states"),
     ):
         local(tiny_model(), device="qaic", speculative_config={"model": str(tmp_path)})
+
+
+def test_each_learned_method_has_a_class():
+    assert tuple(HEADS) == LEARNED_METHODS

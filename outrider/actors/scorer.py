@@ -54,7 +54,7 @@ class Scorer:
         match envelope.message:
             case m.ScoreBatch() as batch if batch.step > self._last_step:
                 self._last_step = batch.step
-                seqs = [self._seq(item) for item in batch.items]
+                seqs = [self._update_sequence(item) for item in batch.items]
                 scores = self._score(batch, seqs)
                 for item, scored in zip(batch.items, scores.items, strict=True):
                     if scored.failure:
@@ -80,7 +80,7 @@ class Scorer:
         self._runner.move(batch.moves)  # these concern other requests too, so a failure here is fatal
         try:
             logits = self._runner.forward(seqs)
-            outputs = sample(logits, self._sampling_metadata(batch.items, seqs))  # a device makes its pass meanwhile
+            outputs = sample(logits, self._sampling_metadata(batch.items, seqs))  # overlaps a device's pass
         except RankLostError:
             raise
         except Exception as error:
@@ -97,7 +97,7 @@ class Scorer:
     def _check_health(self, failed: m.ScoreRequest) -> None:
         """Raises if a harmless token fails too, so that the scorer is replaced and its requests go elsewhere.
 
-        The token takes the place in the cache that the failed request was writing to and now gives up.
+        The token takes the KV cache block that the failed request was writing to and now gives up.
         """
         block = self._blocks[failed.update.key][failed.first_position // self._ready.capabilities.block_size]
         probe = m.ScoreRequest(
@@ -108,7 +108,7 @@ class Scorer:
             new_blocks=[block],
             state=failed.state and m.StateUpdate(source=None, position=0, slot=failed.state.slot, verified=1),
         )
-        [scored] = self._score(m.ScoreBatch(0, [], [probe]), [self._seq(probe)]).items
+        [scored] = self._score(m.ScoreBatch(0, [], [probe]), [self._update_sequence(probe)]).items
         if scored.failure:
             raise ServiceError(f"every forward pass fails: {scored.failure.message}")
 
@@ -132,7 +132,7 @@ class Scorer:
             each.data = part.numpy().tobytes()
         return m.HiddenStates(batch.step, states[0].nbytes, items)
 
-    def _seq(self, item: m.ScoreRequest) -> SequenceInput:
+    def _update_sequence(self, item: m.ScoreRequest) -> SequenceInput:
         key, first, end = item.update.key, item.first_position, item.end_position
         if item.update.new_request:
             self._requests[key], self._blocks[key] = CachedRequestState(key, item.update.new_request), []
@@ -159,9 +159,9 @@ class Scorer:
 
     def _score_item(self, item: m.ScoreRequest, outputs: SamplerOutputs, rows: range) -> m.RequestScores:
         request = self._requests[item.update.key]
-        num_prompt_rows = len(_prompt_positions(item, request))
-        prompt_logprobs = [each.candidates + each.top_logprobs for each in map(outputs, rows[:num_prompt_rows])]
-        rows = rows[num_prompt_rows:]
+        num_prompt_logits = len(_prompt_positions(item, request))
+        prompt_logprobs = [each.candidates + each.top_logprobs for each in map(outputs, rows[:num_prompt_logits])]
+        rows = rows[num_prompt_logits:]
         try:
             positions = score_positions(request, item.draft, outputs, rows.start) if rows else {}
         except ServiceError as error:

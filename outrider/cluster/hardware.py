@@ -1,4 +1,4 @@
-"""Settles what a config leaves to the hardware: each role's device, the cards that it reserves, and the placement."""
+"""Resolves what a config leaves to the hardware: each role's device, the cards that it reserves, and the placement."""
 
 import logging
 from collections.abc import Sequence
@@ -143,8 +143,8 @@ def _with_cards[Role: RoleConfig](
     if cluster is None and family.is_emulated:  # or else its backend will say what is wrong
         return role
     others = [each.device_options for each in beside if each.device == role.device]
-    per_shard = family.cards_for([role.device_options, *others])
-    return _changed(role, resources=role.resources | {family.resource: tp_size * per_shard})
+    per_rank = family.cards_for([role.device_options, *others])
+    return _changed(role, resources=role.resources | {family.resource: tp_size * per_rank})
 
 
 def _with_memory_share[Role: RoleConfig](role: Role, owner: RoleConfig) -> Role:

@@ -18,7 +18,7 @@ from outrider.models.checkpoint import Checkpoint, ModelSpec
 from outrider.protocol import messages as m
 from outrider.sched.context import SchedulerSpec
 
-_DRAFTER_CACHE_DIVISOR = 8  # its tokens are about this much smaller, so it keeps as many as the target
+_DRAFTER_CACHE_DIVISOR = 8  # its KV cache per token is about this much smaller, so it keeps as many as the target
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -102,7 +102,7 @@ def _num_threads(config: Config, role: RoleConfig) -> int | None:
 
 
 def _overlaps(config: Config) -> bool:
-    """Halving a batch costs a second pass, which only a drafting model on its own hardware wins back."""
+    """Halving a batch costs a second forward pass, which only a draft model on its own hardware wins back."""
     if config.overlap is not None:
         return config.overlap
     scorer, proposer = config.scorer, config.proposer

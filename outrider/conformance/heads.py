@@ -18,24 +18,26 @@ from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.hidden_states import FINAL
 
-_TAPS = (1, 0, FINAL)
+_AUX_LAYER_IDS = (1, 0, FINAL)
 _MAX_DISTANCE = 0.1  # as a share of the values' spread; a wrong layer or position is near 1
 _TOKENS, _ = case(5)
 
 
 def hidden_states(subject: Subject) -> None:
-    spec = msgspec.structs.replace(make_plan(subject.config()).target, aux_layer_ids=_TAPS)
+    spec = msgspec.structs.replace(make_plan(subject.config()).target, aux_layer_ids=_AUX_LAYER_IDS)
     if subject.is_refused(Feature.HIDDEN_STATES, lambda: load_runner(spec).close()):
         return
     with contextlib.closing(load_runner(spec)) as runner:
         runner.forward([SequenceInput(_TOKENS, 0, [1], ())])
         first = runner.capabilities.block_size
         runner.move([(first + len(_TOKENS) - 1, 0)])
-        features = runner.read_hidden_states([*range(first, first + len(_TOKENS) - 1), 0])
+        aux_states = runner.read_hidden_states([*range(first, first + len(_TOKENS) - 1), 0])
     with torch.no_grad():
         states = tiny.load_hf_model(subject.model())(torch.tensor([_TOKENS]), output_hidden_states=True).hidden_states
-    for layer_id, got in zip(_TAPS, features.float().chunk(len(_TAPS), dim=1), strict=True):
-        _expect_near(got.numpy(), states[layer_id][0].numpy(), f"the hidden states at tap {layer_id} differ from stock")
+    for layer_id, got in zip(_AUX_LAYER_IDS, aux_states.float().chunk(len(_AUX_LAYER_IDS), dim=1), strict=True):
+        _expect_near(
+            got.numpy(), states[layer_id][0].numpy(), f"the hidden states of layer {layer_id} differ from HF's"
+        )
 
 
 def heads(subject: Subject) -> None:
@@ -47,12 +49,12 @@ def heads(subject: Subject) -> None:
 
 
 def _two_depths(spec: ModelSpec, method: str) -> np.ndarray:
-    """The logits of a random head after a text, and after each of two guesses."""
+    """The logits of a random head after a text, and after each of two draft tokens."""
     kind, target, count = HEADS[method], Target(spec), len(_TOKENS)
     torch.manual_seed(0)
     head = kind(*kind.untrained(target, torch.arange(target.vocab_size)), target)
-    features, runner = torch.randn(count, head.feature_width), load_head_runner(spec, head, target.whole_config)
-    states, logits = runner.run([SequenceInput(_TOKENS, 0, [0], range(count))], features, 0)
+    aux_states, runner = torch.randn(count, head.aux_width), load_head_runner(spec, head, target.whole_config)
+    states, logits = runner.run([SequenceInput(_TOKENS, 0, [0], range(count))], aux_states, 0)
     first = np.array(logits)
     _, logits = runner.run([SequenceInput([7, 9], count, [0], range(2), [count - 1] * 2)], states[[-1, -1]], 1)
     return np.concatenate([first, np.array(logits)])

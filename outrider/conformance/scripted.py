@@ -23,8 +23,8 @@ class ScriptedDrafter(Drafter):
     def __init__(self, script: Script) -> None:
         self.script = script
 
-    def propose(self, places: Sequence[Any]) -> list[list[DraftToken]]:
-        so_far = ([*request.tokens[request.num_prompt_tokens :], *path] for request, path in places)
+    def propose(self, nodes: Sequence[Any]) -> list[list[DraftToken]]:
+        so_far = ([*request.tokens[request.num_prompt_tokens :], *path] for request, path in nodes)
         return [[DraftToken(token, 0.9) for token in self.script(tokens)] for tokens in so_far]
 
 

@@ -1,4 +1,4 @@
-"""The device under test: its engines, and how near its replies must be to each other and to stock transformers."""
+"""The device under test: its engines, and how near its replies must be to each other and to the HF model."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ _OVERRIDES: dict[str, dict[str, Any]] = {  # by family, or family-variant
 _FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE = 2e-3, 0.3
 
 Case = tuple[list[int], SamplingParams]
-Adjust = Callable[[torch.Tensor, list[int]], torch.Tensor]  # from a row's logits and the reply before it
+Adjust = Callable[[torch.Tensor, list[int]], torch.Tensor]  # from a position's logits and the reply before it
 
 
 class NonconformityError(Exception):
@@ -166,7 +166,7 @@ def expect_near(got: CompletionOutput, expected: CompletionOutput, each: Case, s
 
 
 def expect_hf(llm: Handle, each: Case, adjust: Adjust = lambda logits, _: logits, rank: int = 1) -> list[int]:
-    """Each token is among the `rank` best of stock transformers in float32, and the logprobs are theirs."""
+    """Each token is among the `rank` best of the HF model in float32, and the logprobs are its own."""
     (output,), prompt, tolerance = ask(llm, [each]), each[0], tolerance_of(llm)
     reply = output.outputs[0]
     logits = tiny.hf_logits(tiny.load_hf_model(llm.info.config["model"]), prompt + reply.token_ids)
@@ -176,7 +176,7 @@ def expect_hf(llm: Handle, each: Case, adjust: Adjust = lambda logits, _: logits
         _expect_logprobs(reply.logprobs[index], row, each[1].logprobs or 0, tolerance)
         scores = adjust(row.clone(), reply.token_ids[:index])
         gap = float(scores.topk(rank).values[-1] - scores[token])
-        expect(gap <= tolerance, f"token {index} is {token}, which stock transformers put {gap:.2g} too low to choose")
+        expect(gap <= tolerance, f"token {index} is {token}, which the HF model put {gap:.2g} too low to choose")
     if (count := each[1].prompt_logprobs) is not None:
         expect(len(output.prompt_logprobs or ()) == len(prompt), "some of the prompt's logprobs are missing")
         for row, logprobs in zip(logits, (output.prompt_logprobs or [])[1:], strict=False):
@@ -189,7 +189,7 @@ def _expect_logprobs(logprobs: TokenLogprobs, logits: torch.Tensor, count: int, 
     expect(len(logprobs) >= max(1, count), f"there are {len(logprobs)} logprobs where {count} were asked for")
     for token, entry in logprobs.items():
         distance = max(abs(entry.logprob - float(value)) for value in (expected[token], _ranked(expected, entry.rank)))
-        expect(distance <= tolerance, f"a logprob or its rank is {distance:.2g} from that of stock transformers")
+        expect(distance <= tolerance, f"a logprob or its rank is {distance:.2g} from that of the HF model")
 
 
 def _ranked(values: torch.Tensor, rank: int) -> torch.Tensor:

@@ -42,7 +42,7 @@ def _chains(**options: Any) -> dict[str, Any]:
 
 
 def _expect_accepted(llm: Handle) -> None:
-    expect(llm.status()["speculation"]["accepted_tokens"], "no guess was accepted")
+    expect(llm.status()["speculation"]["accepted_tokens"], "no draft token was accepted")
 
 
 def greedy(subject: Subject) -> None:
@@ -131,7 +131,7 @@ def draft_model(subject: Subject) -> None:
 
 
 def rollback(subject: Subject, family: str = "llama", **options: Any) -> None:
-    """Drafts go wrong after none, one or two guesses, in a batch and after a chunked prompt."""
+    """Drafts go wrong after none, one or two tokens, in a batch and after a chunked prompt."""
     with subject.engine(family, **options) as plain:
         reply = expect_hf(plain, _GREEDY)
 
@@ -148,7 +148,7 @@ def trees(subject: Subject) -> None:
 
 
 def _verify_trees(subject: Subject, each: Case, plain: LLM, **options: Any) -> None:
-    """The right guess is always the second child, so that every accepted row has to move in the cache."""
+    """The right draft token is always the second child, so that every accepted token has to move in the KV cache."""
     reply = subject.plain_reply(each, plain).token_ids
 
     def script(so_far: list[int]) -> list[int]:
@@ -190,7 +190,7 @@ def grammar(subject: Subject) -> None:
 
 
 def real_sizes(subject: Subject) -> None:
-    """Kernels split wide products, long texts, large vocabularies and tall batches, which tiny models never have."""
+    """Kernels split wide matmuls, long texts, large vocabularies and tall batches, which tiny models never have."""
     if subject.family.is_emulated:
         raise NotApplicableError("it is too slow without a card")
     wide: dict[str, Any] = {"family": "llama-wide", "max_model_len": 1280}

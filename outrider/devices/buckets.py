@@ -1,4 +1,4 @@
-"""Fits the rows of a step into the few shapes that a vendor's compiler has built."""
+"""Fits the tokens of a step into the few shapes that a vendor's compiler has built."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,36 +10,36 @@ from outrider.models.base import Runner
 from outrider.models.batch import SequenceInput
 from outrider.pass_costs import measure_passes
 
-# A device with one row a request runs all its requests twice in less time than it gives each a prompt pass.
-_MIN_PROMPT_ROWS = 3
+# For fewer tokens, repeating a decode pass over all requests is faster than a prefill pass for each.
+_MIN_PREFILL_TOKENS = 3
 
 
 class Shape(NamedTuple):
     batch: int  # requests
-    rows: int  # of each request
+    tokens: int  # of each request
     context: int  # cache slots of each request, the new ones included
-    last_only: bool = False  # it gives logits only for each request's last real row
+    last_only: bool = False  # it gives logits only for each request's last real token
 
 
 @dataclass(slots=True)
 class Piece:
-    """Consecutive rows of a span."""
+    """Consecutive tokens of a sequence."""
 
     seq: SequenceInput
-    rows: range
-    outputs: dict[int, int]  # for each of the span's wanted rows, its place among the step's logits
+    indices: range  # into the sequence's tokens
+    outputs: dict[int, int]  # for each of the sequence's logits indices, its row in the step's logits
 
     @property
     def slots(self) -> range:
-        return range(self.seq.first_slot + self.rows.start, self.seq.first_slot + self.rows.stop)
+        return range(self.seq.first_slot + self.indices.start, self.seq.first_slot + self.indices.stop)
 
     @property
     def tokens(self) -> Sequence[int]:
-        return self.seq.tokens[self.rows.start : self.rows.stop]
+        return self.seq.tokens[self.indices.start : self.indices.stop]
 
     def logits_indices(self) -> list[tuple[int, int]]:
-        """Rows, counted from the piece's first, each with its place among the step's logits."""
-        return [(row - self.rows.start, self.outputs[row]) for row in self.rows if row in self.outputs]
+        """Counted from the piece's first token, each with its row in the step's logits."""
+        return [(index - self.indices.start, self.outputs[index]) for index in self.indices if index in self.outputs]
 
 
 def ladder(first: int, last: int, factor: int) -> list[int]:
@@ -56,41 +56,43 @@ def padded(rows: Iterable[Sequence[int]], size: tuple[int, int], filler: int, dt
 
 class Buckets:
     def __init__(self, shapes: Iterable[Shape]) -> None:
-        self.shapes = sorted(set(shapes), key=lambda shape: (shape.last_only, shape.batch * shape.rows, shape.context))
-        self._max_num_tokens = max(shape.rows for shape in self.shapes if not shape.last_only)
-        self._max_prompt_rows = max((shape.rows for shape in self.shapes if shape.last_only), default=0)
+        self.shapes = sorted(
+            set(shapes), key=lambda shape: (shape.last_only, shape.batch * shape.tokens, shape.context)
+        )
+        self._max_num_tokens = max(shape.tokens for shape in self.shapes if not shape.last_only)
+        self._max_prefill_tokens = max((shape.tokens for shape in self.shapes if shape.last_only), default=0)
 
     def passes(self, seqs: Sequence[SequenceInput]) -> Iterator[tuple[Shape, list[Piece]]]:
-        """Covers each row once, and a span's rows in their order. Narrow pieces fill the spare places of wide ones."""
+        """Covers each token once, and a sequence's tokens in order. Short pieces fill up the batches of long ones."""
         pending, num_outputs = [], 0
         for seq in seqs:
             pending.append(
-                self._piece(seq, 0, {row: place for place, row in enumerate(seq.logits_indices, num_outputs)})
+                self._piece(seq, 0, {index: row for row, index in enumerate(seq.logits_indices, num_outputs)})
             )
             num_outputs += len(seq.logits_indices)
         while pending:
-            pending.sort(key=lambda piece: (-len(piece.rows), -piece.slots.stop))
+            pending.sort(key=lambda piece: (-len(piece.indices), -piece.slots.stop))
             shape, count = self._fill(pending)
             pieces, pending = pending[:count], pending[count:]
             yield shape, pieces
-            unfinished = (piece for piece in pieces if piece.rows.stop < len(piece.seq.tokens))
-            pending += [self._piece(piece.seq, piece.rows.stop, piece.outputs) for piece in unfinished]
+            unfinished = (piece for piece in pieces if piece.indices.stop < len(piece.seq.tokens))
+            pending += [self._piece(piece.seq, piece.indices.stop, piece.outputs) for piece in unfinished]
 
     def _piece(self, seq: SequenceInput, first: int, outputs: dict[int, int]) -> Piece:
-        until_wanted = min((row + 1 for row in outputs if row >= first), default=len(seq.tokens)) - first
-        if self._max_prompt_rows and until_wanted >= max(self._max_num_tokens + 1, _MIN_PROMPT_ROWS):
-            count = min(until_wanted, self._max_prompt_rows)
+        until_logits = min((index + 1 for index in outputs if index >= first), default=len(seq.tokens)) - first
+        if self._max_prefill_tokens and until_logits >= max(self._max_num_tokens + 1, _MIN_PREFILL_TOKENS):
+            count = min(until_logits, self._max_prefill_tokens)
         else:
             count = min(len(seq.tokens) - first, self._max_num_tokens)
         return Piece(seq, range(first, first + count), outputs)
 
     def _fill(self, pieces: list[Piece]) -> tuple[Shape, int]:
         """The cheapest of the shapes that take most of the leading pieces, the first of which is the widest."""
-        fitting = [shape for shape in self.shapes if shape.rows >= len(pieces[0].rows)]
+        fitting = [shape for shape in self.shapes if shape.tokens >= len(pieces[0].indices)]
         for count, piece in enumerate(pieces):
             roomy = [shape for shape in fitting if shape.batch > count and shape.context >= piece.slots.stop]
             if not roomy:
-                assert count, f"no shape has {len(piece.rows)} rows and {piece.slots.stop} slots"
+                assert count, f"no shape has {len(piece.indices)} tokens and {piece.slots.stop} slots"
                 return fitting[0], count
             fitting = [shape for shape in roomy if shape.last_only == roomy[0].last_only]
         return fitting[0], len(pieces)

@@ -1,4 +1,4 @@
-"""Stands in for a stock model's attention, and learns its layers from what the model passes there."""
+"""Replaces an HF model's attention, and learns its layers from what the model passes there."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +10,8 @@ from outrider.errors import ConfigError
 from outrider.models.backend import AttentionSpec
 
 IMPLEMENTATION = "outrider"
-# Gets the layer, then queries, keys and values as [batch, heads, rows, head size], then the mask and the options.
-# Gives [batch, rows, heads, head size]. A decoder is given one as `outrider_attend`.
+# Gets the layer, then queries, keys and values as [batch, heads, tokens, head size], then the mask and the options.
+# Gives [batch, tokens, heads, head size]. A decoder is given one as `outrider_attend`.
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
 
 
@@ -35,10 +35,10 @@ AttentionInterface.register(IMPLEMENTATION, attention)
 def trace_attention(
     decode: Callable[[Attend], object], windows: Sequence[int | None]
 ) -> list[tuple[nn.Module, AttentionSpec]]:
-    """Each call of attention in one pass. `windows` are the reference's; the heads are those left in this shard."""
+    """Each call of attention in a pass. `windows` are the reference's; the attention heads are this rank's."""
     layers: list[tuple[nn.Module, AttentionSpec]] = []
 
-    def record(
+    def note_layer(
         module: nn.Module, query: Tensor, key: Tensor, _value: Tensor, _mask: Any, options: dict[str, Any]
     ) -> Tensor:
         _, num_heads, _, head_size = query.shape
@@ -53,5 +53,5 @@ def trace_attention(
         layers.append((module, spec))
         return query.transpose(1, 2)
 
-    decode(record)
+    decode(note_layer)
     return layers

@@ -1,4 +1,4 @@
-"""What a device family provides. Each operation must give a row the same bits in any batch."""
+"""What a device family provides. Each operation must be batch-invariant."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from outrider.protocol.messages import Capabilities
 from outrider.sampling.sample import DeviceLogits, Logits
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
-Forward = Callable[[FlatBatch], Logits]  # float32 [wanted rows, vocabulary], valid until the next pass
+Forward = Callable[[FlatBatch], Logits]  # float32 [logits indices, vocabulary], valid until the next forward pass
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Rows(Protocol):
 
 
 class PagedCache(Protocol):
-    """Keys and values. Slot s of block b has the address b * block_size + s."""
+    """A KV cache. Slot s of block b has the address b * block_size + s."""
 
     def begin(self, batch: FlatBatch) -> None:
-        """Called before a pass, with the batch that `attend` will see."""
+        """Called before a forward pass, with the batch that `attend` will see."""
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Stores the new keys and values, then attends. Tensors are [rows, heads, head size]."""
+        """Stores the new keys and values, then attends. Tensors are [tokens, heads, head size]."""
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copies slots in order, each from one address to another."""
@@ -47,7 +47,7 @@ class PagedCache(Protocol):
 class Backend(Protocol):
     capabilities: Capabilities
     precision: str  # its number formats, joined by "+"
-    collectives: str  # the library of torch.distributed that joins this device's shards
+    collectives: str  # the library of torch.distributed that joins this device's tensor-parallel ranks
 
     def free_bytes(self) -> int: ...
 
@@ -67,14 +67,14 @@ class Backend(Protocol):
         """`max_slots` bounds the slots of one request. There may be no layers."""
 
     def state_bytes(self, recurrences: Sequence[Recurrence]) -> int:
-        """Of one slot, without the inputs of its unverified rows."""
+        """Of one slot, without the inputs of its unverified tokens."""
 
     def new_states(self, recurrences: Sequence[Recurrence], num_slots: int) -> StateCache: ...
 
     def fuse(
         self, layout: DecoderLayout, cache: PagedCache, /, max_num_tokens: int, states: StateCache | None = None
     ) -> Forward | None:
-        """The whole pass without the framework between its operations, if the backend has one."""
+        """The whole forward pass without the framework between its operations, if the backend has one."""
 
 
 @runtime_checkable
@@ -98,5 +98,5 @@ def logits_handover(backend: Backend) -> Callable[[Tensor], Logits]:
 
 
 def batch_tensors(batch: FlatBatch, device: torch.device) -> list[Tensor]:
-    """Its tokens, positions and wanted rows."""
+    """Its tokens, positions and logits indices."""
     return [torch.from_numpy(array).to(device) for array in (batch.tokens, batch.positions, batch.logits_indices)]

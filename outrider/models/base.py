@@ -58,7 +58,7 @@ class Runner(ABC):
         return measure_passes(run, min(self.max_num_tokens, self.max_model_len, room))
 
     def read_hidden_states(self, addresses: Sequence[int]) -> Tensor:
-        """What the spec's taps left at these cache slots: bfloat16 [slots, taps * hidden size], on the host."""
+        """At these KV cache slots: bfloat16 [slots, aux layers * hidden size], on the host."""
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
@@ -97,7 +97,7 @@ class Runner(ABC):
 
 
 def trial_seq(tokens: list[int], first_slot: int, blocks: Sequence[int]) -> SequenceInput:
-    """It wants all its logits, and keeps any recurrent state in the slot with its first block's number."""
+    """Asks for all logits. Any recurrent state goes to the slot with the number of its first block."""
     source = blocks[0] if first_slot else None
     state = StateUpdate(source, position=first_slot, slot=blocks[0], verified=first_slot + len(tokens))
     return SequenceInput(tokens, first_slot, blocks, range(len(tokens)), state=state)

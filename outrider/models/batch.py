@@ -1,4 +1,4 @@
-"""The rows of one model pass: several requests' tokens laid end to end."""
+"""The input of one forward pass: several requests' tokens laid end to end."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from outrider.protocol.messages import MAX_UNVERIFIED, StateUpdate
 
 @dataclass(slots=True)
 class SequenceInput:
-    """One request's new rows. They fill its cache slots from `first_slot` on."""
+    """One request's new tokens. They fill its KV cache slots from `first_slot` on."""
 
     tokens: Sequence[int]
     first_slot: int
     blocks: Sequence[int]
-    logits_indices: Sequence[int]  # the rows, counted from this span's first, whose logits are needed
+    logits_indices: Sequence[int]  # into `tokens`: those whose logits are needed
     # A request's last slots, old or new, may form a tree: this gives the parent slot of each of them.
     # The slots before the tree are its trunk, where a slot's number is its position.
     tree: Sequence[int] = ()
@@ -30,11 +30,11 @@ class SequenceInput:
         return [slot_address(self.blocks, slot, block_size) for slot in slots]
 
     def checked_state(self) -> StateUpdate:
-        """The kernels check no bounds. A log is either added to or started anew."""
-        use, first, end = self.state, self.first_slot, self.num_slots
-        assert use and 0 <= first - use.position <= MAX_UNVERIFIED and 0 <= end - use.verified <= MAX_UNVERIFIED
-        assert use.verified == use.position or use.verified >= first
-        return use
+        """The kernels check no bounds. The saved inputs of unverified tokens are either added to or replaced."""
+        state, first, end = self.state, self.first_slot, self.num_slots
+        assert state and 0 <= first - state.position <= MAX_UNVERIFIED and 0 <= end - state.verified <= MAX_UNVERIFIED
+        assert state.verified == state.position or state.verified >= first
+        return state
 
     def tree_positions(self) -> list[int]:
         """Of each slot of the tree, old or new."""
@@ -55,7 +55,7 @@ class FlatBatch:
         positions: list[int] = []
         logits_indices: list[int] = []
         for seq in seqs:
-            logits_indices += [len(tokens) + row for row in seq.logits_indices]
+            logits_indices += [len(tokens) + index for index in seq.logits_indices]
             tokens += seq.tokens
             positions += seq.positions()
         self.seqs = seqs

@@ -1,4 +1,4 @@
-"""How the shards of one model exchange partial results."""
+"""How the tensor-parallel ranks of one model exchange partial results."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 
 from outrider.errors import RankLostError
 
-PATIENCE = timedelta(minutes=5)  # for a shard that is slow to load, or frozen; a dead one is noticed at once
+PATIENCE = timedelta(minutes=5)  # for a rank that is slow to load, or frozen; a dead one is noticed at once
 _INT32_LIMIT = 1 << 31
 
 
@@ -21,12 +21,12 @@ def _gloo(store: Any, rank: int, size: int) -> tuple[Any, torch.device]:
     return gloo(store, rank, size, options), torch.device("cpu")
 
 
-# Each joins a shard to the others, and gives torch's group and the shard's device. A backend adds its own.
+# Each joins a rank to the others, and gives torch's group and the rank's device. A backend adds its own.
 LIBRARIES: dict[str, Callable[[Any, int, int], tuple[Any, torch.device]]] = {"gloo": _gloo}
 
 
 class TPGroup:
-    """One shard's end. It is never torch's default group, so a process may be in several."""
+    """One rank's end. It is never torch's default group, so a process may be in several."""
 
     def __init__(self, library: str, store_path: str, rank: int, size: int) -> None:
         self.rank = rank
@@ -35,16 +35,16 @@ class TPGroup:
 
     @torch.compiler.disable  # a compiled layer stops here, and goes on with the parts
     def gather(self, part: Tensor) -> list[Tensor]:
-        """Every shard's tensor, in rank order. All have one shape."""
+        """Every rank's tensor, in rank order. All have one shape."""
         parts = [part.new_empty(part.shape) for _ in range(self.size)]
         try:
             self._group.allgather([parts], [part.contiguous()]).wait()
         except RuntimeError as error:
-            raise RankLostError(f"a shard does not answer: {error}") from error
+            raise RankLostError(f"a rank does not answer: {error}") from error
         return parts
 
     def sum(self, part: Tensor) -> Tensor:
-        """Not all-reduce, whose order of summation depends on where in the batch a row lies."""
+        """Not all-reduce, whose order of summation depends on where in the batch a token lies."""
         total, *others = self.gather(part)
         for other in others:
             total += other

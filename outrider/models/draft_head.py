@@ -1,4 +1,4 @@
-"""A learned drafter's network, as every device and the trainer see it, and what runs one on a device."""
+"""A draft head's network, as every device and the trainer see it, and what runs one on a device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -17,26 +17,26 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # as `PagedCache.atten
 
 
 class DraftHead(nn.Module, ABC):
-    """Turns the target's features at a position, and the token after it, into a state that guesses the next token.
+    """Turns the target's hidden states at a position, and the token after it, into a state that predicts the next.
 
-    That state and the guess make the next state, and so on. Depths that share their weights are one stage.
+    That state and the draft token make the next state, and so on. Depths that share their weights are one stage.
     """
 
     max_depth: int
     num_stages: int
-    feature_width: int
+    aux_width: int
     state_width: int
     context: int
-    attention: tuple[AttentionSpec, ...] = ()  # without any, only the last position's features matter
-    columns: Tensor | None  # for each token, its output, or one past the last; None if all have their own
+    attention: tuple[AttentionSpec, ...] = ()  # without any, only the last position's hidden states matter
+    columns: Tensor | None  # for each token, its LM head row, or one past the last; None if each has its own
 
     @abstractmethod
     def advance(self, inputs: Tensor, tokens: Tensor, positions: Tensor, stage: int, attend: Attend) -> Tensor:
-        """`inputs` is [rows, width]: features at stage 0, and later the parents' states."""
+        """`inputs` is [tokens, width]: the target's hidden states at stage 0, and later the parents' states."""
 
     @abstractmethod
     def predict(self, states: Tensor, stage: int) -> Tensor:
-        """The input of the output layer."""
+        """The input of the LM head."""
 
     @abstractmethod
     def output(self, stage: int) -> nn.Module: ...
@@ -45,7 +45,7 @@ class DraftHead(nn.Module, ABC):
         return min(depth, self.num_stages - 1)
 
     def input_width(self, stage: int) -> int:
-        return self.state_width if stage else self.feature_width
+        return self.state_width if stage else self.aux_width
 
     def logits(self, states: Tensor, stage: int) -> Tensor:
         """By the target's token ids, which a request's noise, bias and grammar refer to."""

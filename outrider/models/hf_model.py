@@ -1,4 +1,4 @@
-"""The general route: a stock decoder on a flat batch, with the backend's modules and attention."""
+"""The unfused forward pass: an HF decoder on a flat batch, with the backend's modules and attention."""
 
 import contextlib
 import dataclasses

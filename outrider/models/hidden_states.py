@@ -20,14 +20,14 @@ STORED = torch.bfloat16  # a residual stream can overflow float16
 
 
 class HiddenStateBuffer:
-    """Where a pass leaves the features of all its rows."""
+    """Where a forward pass leaves the hidden states of all its tokens."""
 
     def __init__(self, layers: Sequence[int], max_num_tokens: int, hidden_size: int, device: torch.device) -> None:
         self.layers = layers
         self.rows = torch.zeros(max_num_tokens, len(layers), hidden_size, device=device)
 
     def places_of(self, layer: int) -> list[Tensor]:
-        """Each is [rows, hidden size]."""
+        """Each is [tokens, hidden size]."""
         return [self.rows[:, index] for index, layer_id in enumerate(self.layers) if layer_id == layer]
 
     def keep(self, layer: int, hidden: Tensor) -> None:
@@ -38,7 +38,7 @@ class HiddenStateBuffer:
 
 
 class HiddenStateCache:
-    """Features by cache slot. They last as long as its keys do, so a prefix hit or a new proposer recomputes none."""
+    """Hidden states by KV cache slot, so that a prefix cache hit or a new proposer recomputes none."""
 
     def __init__(self, buffer: HiddenStateBuffer, num_slots: int) -> None:
         self._buffer = buffer
@@ -46,7 +46,7 @@ class HiddenStateCache:
 
     @contextlib.contextmanager
     def keeping(self, addresses: Sequence[int]) -> Iterator[None]:
-        """Around a pass. The addresses go to the device first, since afterwards that would wait for the pass."""
+        """Wraps a forward pass. The addresses go to the device first, since afterwards that would wait for the pass."""
         index = self._index(addresses)
         yield
         self._slots[index] = self._buffer.rows[: len(addresses)].flatten(1).to(STORED)

@@ -1,4 +1,4 @@
-"""Names the parts of plain pre-norm decoders, so that a backend can run a whole pass as one piece."""
+"""Names the parts of plain pre-norm decoders, so that a backend can run a whole forward pass as one piece."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ class DecoderLayout:
         return parts
 
 
-def _llama(decoder: Any, head: nn.Module) -> DecoderLayout:
+def _llama(decoder: Any, lm_head: nn.Module) -> DecoderLayout:
     layers = [
         LayerLayout(
             attention_norm=layer.input_layernorm,
@@ -60,10 +60,10 @@ def _llama(decoder: Any, head: nn.Module) -> DecoderLayout:
         for layer in decoder.layers
     ]
     rotations = decoder.rotary_emb.table()
-    return DecoderLayout(lambda tokens, _: decoder.embed_tokens(tokens), rotations, layers, decoder.norm, head)
+    return DecoderLayout(lambda tokens, _: decoder.embed_tokens(tokens), rotations, layers, decoder.norm, lm_head)
 
 
-def _gpt2(decoder: Any, head: nn.Module) -> DecoderLayout:
+def _gpt2(decoder: Any, lm_head: nn.Module) -> DecoderLayout:
     layers = [
         LayerLayout(
             attention_norm=layer.ln_1,
@@ -76,16 +76,16 @@ def _gpt2(decoder: Any, head: nn.Module) -> DecoderLayout:
         )
         for layer in decoder.h
     ]
-    return DecoderLayout(lambda tokens, at: decoder.wte(tokens) + decoder.wpe(at), None, layers, decoder.ln_f, head)
+    return DecoderLayout(lambda tokens, at: decoder.wte(tokens) + decoder.wpe(at), None, layers, decoder.ln_f, lm_head)
 
 
 def _mixer_layer(norm: nn.Module, mixer: Any) -> LayerLayout:
-    return LayerLayout(norm, (mixer.stock.in_proj,), mixer.stock.out_proj, mixer=mixer)
+    return LayerLayout(norm, (mixer.original.in_proj,), mixer.original.out_proj, mixer=mixer)
 
 
-def _mamba2(decoder: Any, head: nn.Module) -> DecoderLayout:
+def _mamba2(decoder: Any, lm_head: nn.Module) -> DecoderLayout:
     layers = [_mixer_layer(layer.norm, layer.mixer) for layer in decoder.layers]
-    return DecoderLayout(lambda tokens, _: decoder.embeddings(tokens), None, layers, decoder.norm_f, head)
+    return DecoderLayout(lambda tokens, _: decoder.embeddings(tokens), None, layers, decoder.norm_f, lm_head)
 
 
 def _hybrid_layer(layer: Any, mlp_norm: nn.Module, up: tuple[Any, ...], activation: Any, down: Any) -> LayerLayout:
@@ -97,18 +97,18 @@ def _hybrid_layer(layer: Any, mlp_norm: nn.Module, up: tuple[Any, ...], activati
     return replace(mixing, mlp_norm=mlp_norm, up=up, activation=activation, down=down)
 
 
-def _bamba(decoder: Any, head: nn.Module) -> DecoderLayout:
+def _bamba(decoder: Any, lm_head: nn.Module) -> DecoderLayout:
     layers = []
     for layer in decoder.layers:
         mlp, norm = layer.feed_forward, layer.pre_ff_layernorm
         layers.append(_hybrid_layer(layer, norm, (mlp.gate_proj, mlp.up_proj), mlp.act_fn, mlp.down_proj))
     rotations = decoder.rotary_emb.table()
     return DecoderLayout(
-        lambda tokens, _: decoder.embed_tokens(tokens), rotations, layers, decoder.final_layernorm, head
+        lambda tokens, _: decoder.embed_tokens(tokens), rotations, layers, decoder.final_layernorm, lm_head
     )
 
 
-def _granite_hybrid(decoder: Any, head: nn.Module) -> DecoderLayout | None:
+def _granite_hybrid(decoder: Any, lm_head: nn.Module) -> DecoderLayout | None:
     config = decoder.config
     if config.num_local_experts:
         return None
@@ -121,7 +121,7 @@ def _granite_hybrid(decoder: Any, head: nn.Module) -> DecoderLayout | None:
         rotations=decoder.rotary_emb.table() if decoder.rotary_emb else None,
         layers=layers,
         final_norm=decoder.norm,
-        head=head,
+        head=lm_head,
         branch_scale=config.residual_multiplier,
         logit_scale=ModelTraits(config).logit_scale,
     )
@@ -133,6 +133,6 @@ _READERS = {"llama": _llama, "mistral": _llama, "qwen2": _llama, "qwen3": _llama
 _READERS |= {"mamba2": _mamba2, "bamba": _bamba, "granitemoehybrid": _granite_hybrid}
 
 
-def find_layout(decoder: Any, head: nn.Module) -> DecoderLayout | None:
+def find_layout(decoder: Any, lm_head: nn.Module) -> DecoderLayout | None:
     reader = _READERS.get(decoder.config.model_type)
-    return reader(decoder, head) if reader else None
+    return reader(decoder, lm_head) if reader else None

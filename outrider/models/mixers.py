@@ -1,4 +1,4 @@
-"""Recurrent token mixers on a flat batch. A stock mixer is recognised by its parts, whatever its family."""
+"""Recurrent token mixers on a flat batch. An HF mixer is recognised by its parts, whatever its family."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,22 +36,22 @@ def _columns(num_channels: int, *parameters: Tensor) -> Tensor:
     return torch.cat([part.repeat_interleave(num_channels // len(part), dim=0) for part in columns], dim=1)
 
 
-def _decay_rates(stock: Any) -> Tensor:
-    return -stock.A_log.double().exp()
+def _decay_rates(original: Any) -> Tensor:
+    return -original.A_log.double().exp()
 
 
 class Mixer(nn.Module):
-    """Its linear layers and plain norms stay in the stock mixer, and are swapped there like any others."""
+    """Its linear layers and plain norms stay in the HF mixer, and are swapped there like any others."""
 
     PARTS: tuple[str, ...]
 
-    def __init__(self, stock: Any, backend: Backend, scans: Scans) -> None:
+    def __init__(self, original: Any, backend: Backend, scans: Scans) -> None:
         super().__init__()
-        self.stock: Any = stock
+        self.original: Any = original
         self.scans = scans
         self.silu = backend.activation("silu")
-        [conv] = (child for child in stock.children() if isinstance(child, nn.Conv1d))
-        activation = getattr(stock, "activation", None)
+        [conv] = (child for child in original.children() if isinstance(child, nn.Conv1d))
+        activation = getattr(original, "activation", None)
         if activation not in (None, "silu", "swish") or conv.groups != conv.in_channels or conv.dilation != (1,):
             raise ConfigError("its convolution is not depthwise and undilated, with SiLU or no activation")
         width = conv.in_channels
@@ -61,7 +61,7 @@ class Mixer(nn.Module):
         )
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return self.stock.out_proj(self.mix(hidden_states[0]))[None]
+        return self.original.out_proj(self.mix(hidden_states[0]))[None]
 
     def mix(self, hidden: Tensor) -> Tensor:
         raise NotImplementedError
@@ -71,51 +71,63 @@ class GatedConvMixer(Mixer):
     PARTS = ("in_proj", "conv", "out_proj")
 
     def mix(self, hidden: Tensor) -> Tensor:
-        gate_in, gate_out, x = self.stock.in_proj(hidden).chunk(3, dim=1)
+        gate_in, gate_out, x = self.original.in_proj(hidden).chunk(3, dim=1)
         return gate_out * self.scans(self.conv, gate_in * x)
 
 
 class SelectiveMixer(Mixer):
     PARTS = ("in_proj", "conv1d", "x_proj", "dt_proj", "A_log", "D", "out_proj")
 
-    def __init__(self, stock: Any, backend: Backend, scans: Scans) -> None:
-        super().__init__(stock, backend, scans)
-        width, depth = stock.A_log.shape
-        parameters = _columns(width, stock.D, _decay_rates(stock))
+    def __init__(self, original: Any, backend: Backend, scans: Scans) -> None:
+        super().__init__(original, backend, scans)
+        width, depth = original.A_log.shape
+        parameters = _columns(width, original.D, _decay_rates(original))
         self.scan = scans.add(Recurrence("selective", parameters, depth, 2 * (width + depth)))
 
     def mix(self, hidden: Tensor) -> Tensor:
-        stock = self.stock
-        x, gate = stock.in_proj(hidden).chunk(2, dim=1)
+        original = self.original
+        x, gate = original.in_proj(hidden).chunk(2, dim=1)
         x = self.scans(self.conv, x)
-        step, b, c = stock.x_proj(x).split([stock.time_step_rank, stock.ssm_state_size, stock.ssm_state_size], dim=1)
-        if hasattr(stock, "dt_layernorm"):
-            step, b, c = stock.dt_layernorm(step), stock.b_layernorm(b), stock.c_layernorm(c)
-        return self.scans(self.scan, x, stock.dt_proj(step), b, c) * self.silu(gate)
+        step, b, c = original.x_proj(x).split(
+            [original.time_step_rank, original.ssm_state_size, original.ssm_state_size], dim=1
+        )
+        if hasattr(original, "dt_layernorm"):
+            step, b, c = original.dt_layernorm(step), original.b_layernorm(b), original.c_layernorm(c)
+        return self.scans(self.scan, x, original.dt_proj(step), b, c) * self.silu(gate)
 
 
 class ScalarDecayMixer(Mixer):
     PARTS = ("in_proj", "conv1d", "dt_bias", "A_log", "D", "norm", "n_groups", "out_proj")
 
-    def __init__(self, stock: Any, backend: Backend, scans: Scans) -> None:
-        super().__init__(stock, backend, scans)
-        width, norm = stock.intermediate_size, stock.norm
-        self.widths = [width, stock.conv_dim, stock.num_heads]  # gate, convolved, step
-        parameters = _columns(width, stock.D, _decay_rates(stock), stock.dt_bias)
-        shape = (stock.ssm_state_size, sum(self.widths[1:]), stock.num_heads, stock.n_groups)
-        self.scan = scans.add(Recurrence("scalar_decay", parameters, *shape, tuple(stock.time_step_limit)))
+    def __init__(self, original: Any, backend: Backend, scans: Scans) -> None:
+        super().__init__(original, backend, scans)
+        width, norm = original.intermediate_size, original.norm
+        self.widths = [width, original.conv_dim, original.num_heads]  # gate, convolved, step
+        parameters = _columns(width, original.D, _decay_rates(original), original.dt_bias)
+        recurrence = Recurrence(
+            "scalar_decay",
+            parameters,
+            depth=original.ssm_state_size,
+            input_width=sum(self.widths[1:]),
+            num_heads=original.num_heads,
+            num_groups=original.n_groups,
+            step_limits=tuple(original.time_step_limit),
+        )
+        self.scan = scans.add(recurrence)
         gains = (
-            norm.weight.split(getattr(norm, "group_size", width // stock.n_groups)) if hasattr(norm, "weight") else ()
+            norm.weight.split(getattr(norm, "group_size", width // original.n_groups))
+            if hasattr(norm, "weight")
+            else ()
         )
         self.group_norms = nn.ModuleList(backend.norm(gain, None, norm.variance_epsilon, False) for gain in gains)
         self.gates_last = getattr(norm, "norm_before_gate", False)
 
     def mix(self, hidden: Tensor) -> Tensor:
-        stock = self.stock
-        if hasattr(stock, "mup_vector"):
-            projected = stock.in_proj(hidden * stock.ssm_in_multiplier) * stock.mup_vector[0]
+        original = self.original
+        if hasattr(original, "mup_vector"):
+            projected = original.in_proj(hidden * original.ssm_in_multiplier) * original.mup_vector[0]
         else:
-            projected = stock.in_proj(hidden)
+            projected = original.in_proj(hidden)
         gate, x, step = projected.split(self.widths, dim=1)
         y, gate = self.scans(self.scan, self.scans(self.conv, x), step), self.silu(gate)
         return self._normalize(y) * gate if self.gates_last else self._normalize(y * gate)
@@ -130,27 +142,29 @@ class ScalarDecayMixer(Mixer):
 class DeltaMixer(Mixer):
     PARTS = ("in_proj_qkvz", "in_proj_ba", "conv1d", "dt_bias", "A_log", "norm", "out_proj")
 
-    def __init__(self, stock: Any, backend: Backend, scans: Scans) -> None:
-        super().__init__(stock, backend, scans)
-        depth, num_heads = stock.head_k_dim, stock.num_v_heads
-        parameters = _columns(stock.value_dim, _decay_rates(stock), stock.dt_bias)
-        self.scan = scans.add(
-            Recurrence("delta", parameters, depth, stock.conv_dim + 2 * num_heads, num_heads, stock.num_k_heads)
-        )
+    def __init__(self, original: Any, backend: Backend, scans: Scans) -> None:
+        super().__init__(original, backend, scans)
+        depth, num_heads = original.head_k_dim, original.num_v_heads
+        parameters = _columns(original.value_dim, _decay_rates(original), original.dt_bias)
+        width = original.conv_dim + 2 * num_heads
+        recurrence = Recurrence("delta", parameters, depth, width, num_heads=num_heads, num_groups=original.num_k_heads)
+        self.scan = scans.add(recurrence)
         self.key_norm, self.query_norm = (
             backend.norm(torch.full((depth,), gain), None, _UNIT_EPSILON / depth, False)
             for gain in (depth**-0.5, 1 / depth)
         )
-        self.head_norm = backend.norm(stock.norm.weight, None, stock.norm.variance_epsilon, False)
+        self.head_norm = backend.norm(original.norm.weight, None, original.norm.variance_epsilon, False)
 
     def mix(self, hidden: Tensor) -> Tensor:
-        stock = self.stock
-        parts = stock.fix_query_key_value_ordering(stock.in_proj_qkvz(hidden[None]), stock.in_proj_ba(hidden[None]))
+        original = self.original
+        parts = original.fix_query_key_value_ordering(
+            original.in_proj_qkvz(hidden[None]), original.in_proj_ba(hidden[None])
+        )
         q, k, v, gate, beta, step = (part[0].flatten(1) for part in parts)
-        q, k, v = self.scans(self.conv, q, k, v).split([stock.key_dim, stock.key_dim, stock.value_dim], dim=1)
-        k, q = _by_head(self.key_norm, k, stock.head_k_dim), _by_head(self.query_norm, q, stock.head_k_dim)
+        q, k, v = self.scans(self.conv, q, k, v).split([original.key_dim, original.key_dim, original.value_dim], dim=1)
+        k, q = _by_head(self.key_norm, k, original.head_k_dim), _by_head(self.query_norm, q, original.head_k_dim)
         y = self.scans(self.scan, v, k, q, step, beta)
-        return _by_head(self.head_norm, y, stock.head_v_dim) * self.silu(gate)
+        return _by_head(self.head_norm, y, original.head_v_dim) * self.silu(gate)
 
 
 def _by_head(norm: nn.Module, x: Tensor, head_size: int) -> Tensor:

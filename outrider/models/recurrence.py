@@ -1,4 +1,4 @@
-"""The kinds of recurrence. Each maps a row of inputs and a state of `depth` values a channel to a row of channels."""
+"""The kinds of recurrence. Each maps a token's inputs, and a state of `depth` values a channel, to its channels."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from outrider.models.batch import FlatBatch
 
-# Kind         Input row                                                Parameters of a channel
+# Kind         Inputs                                                   Parameters of a channel
 # conv         x                                                        bias, weights from the oldest input on
 # conv_silu    the same
 # selective    x, step [channels], B [depth], C [depth]                 D, A [depth]        (Mamba)
@@ -34,14 +34,14 @@ class Recurrence:
 
 
 class StateCache(Protocol):
-    """Numbered slots. Each holds the states of all recurrences at one position, and the inputs of unverified rows.
+    """Numbered slots. Each holds the states of all recurrences at one position, and the inputs of unverified tokens.
 
-    A pass follows each span's `StateUpdate`. It scans in order of position, so a state has the same bits however it
-    was reached.
+    A forward pass follows each sequence's `StateUpdate`. It scans in order of position, so a state has the same bits
+    however it was reached.
     """
 
     def begin(self, batch: FlatBatch) -> None:
         """Called before a pass, with the batch that `scan` will see."""
 
     def scan(self, index: int, inputs: Tensor) -> Tensor:
-        """[rows, input width], with any strides -> [rows, channels]."""
+        """[tokens, input width], with any strides -> [tokens, channels]."""

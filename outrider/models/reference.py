@@ -31,7 +31,7 @@ _KNOWN_OPTIONS |= {
 }
 _DEFAULTS = {"dropout": 0, "is_causal": True}
 _OPTION_NAMES = {"s_aux": "sinks"}
-_HEAD_ROWS = 1024  # enough of the vocabulary to check what is done to the logits
+_LM_HEAD_ROWS = 1024  # enough of the vocabulary to check what is done to the logits
 
 # The furthest that logits may be from the reference, as a share of their spread, by the number formats in use.
 _TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.1, "int8": 0.25, "mxint8": 0.25, "mxfp6": 0.4}
@@ -41,7 +41,7 @@ _TOLERANCES[DRAFTING] = 0.5
 
 @dataclass(frozen=True)
 class Reference:
-    logits: np.ndarray  # float32 [rows of all texts, vocabulary]
+    logits: np.ndarray  # float32 [tokens of all texts, vocabulary]
     windows: list[int | None]  # for each call of attention
 
 
@@ -93,7 +93,7 @@ def take_reference(model: Any, texts: list[list[int]], context: int) -> Referenc
 
 
 def find_difference(
-    logits: np.ndarray, expected: np.ndarray, precision: str, source: str = "the stock forward"
+    logits: np.ndarray, expected: np.ndarray, precision: str, source: str = "the reference"
 ) -> str | None:
     """`precision` is number formats joined by "+". A median, since rounding may send a token to another expert."""
     if not (np.isfinite(logits).all() and np.isfinite(expected).all()):
@@ -108,7 +108,7 @@ def find_difference(
 def _inputs(traits: ModelTraits, texts: list[list[int]], context: int) -> dict[str, Tensor]:
     if not traits.is_longrope:
         return {"input_ids": torch.tensor(texts)}
-    # LongRoPE picks its angles by the last position, so one more token stands at the end of the context.
+    # LongRoPE chooses its angles by the last position, so one more token goes at the end of the context.
     tokens = torch.tensor([[*text, 0] for text in texts])
     positions = torch.tensor([[*range(len(text)), context - 1] for text in texts])
     return {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
@@ -137,12 +137,12 @@ def _window_of(mask: Any, context: int) -> int | None:
 
 def _check_lm_head(model: Any, traits: ModelTraits, hidden: Tensor, logits: Tensor) -> None:
     """In float32 whatever the runner's precision, whose noise could hide a scale that is near 1."""
-    head = model.get_output_embeddings()
-    if isinstance(head, nn.Linear) and head.in_features == hidden.shape[-1]:
-        bias = None if head.bias is None else head.bias[:_HEAD_ROWS]
-        ours = nn.functional.linear(hidden, head.weight[:_HEAD_ROWS], bias)
+    lm_head = model.get_output_embeddings()
+    if isinstance(lm_head, nn.Linear) and lm_head.in_features == hidden.shape[-1]:
+        bias = None if lm_head.bias is None else lm_head.bias[:_LM_HEAD_ROWS]
+        ours = nn.functional.linear(hidden, lm_head.weight[:_LM_HEAD_ROWS], bias)
         ours = scale_and_cap(ours, traits.logit_scale, traits.logit_softcap)
-        expected = logits[..., :_HEAD_ROWS].flatten(0, 1).numpy()
+        expected = logits[..., :_LM_HEAD_ROWS].flatten(0, 1).numpy()
         if not np.isfinite(expected).all():
             raise ConfigError("its logits are not finite")
         if not find_difference(ours.flatten(0, 1).numpy(), expected, "float32"):

@@ -17,7 +17,7 @@ def refusal(spec: ModelSpec, config: Any, reason: object) -> ConfigError:
 
 @contextlib.contextmanager
 def refusing(spec: ModelSpec, config: Any) -> Iterator[None]:
-    """Around the first passes of a stock model, where a family that is built otherwise can fail in any way."""
+    """Wraps the checks and first forward passes of an HF model, where an unknown architecture can fail in any way."""
     try:
         yield
     except ConfigError as error:

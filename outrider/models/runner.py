@@ -1,4 +1,4 @@
-"""A loaded model with its cache."""
+"""A loaded model with its KV cache."""
 
 import functools
 import itertools
@@ -31,11 +31,11 @@ _MIN_STATES = 2
 
 class ModelRunner(Runner):
     def __init__(self, spec: ModelSpec, config: Any, backend: Backend, group: TPGroup | None = None) -> None:
-        """With a group this is one shard, and the others must make the same calls."""
+        """With a group this is one tensor-parallel rank, and the others must make the same calls."""
         self.model_info = read_model_info(spec, config)
         self.capabilities = backend.capabilities
         self.max_num_tokens = spec.max_num_batched_tokens
-        num_memories = 1  # shards on the host share one
+        num_memories = 1  # ranks on the host share one
         if isinstance(backend, ResidentBackend):
             self._cache_share, num_memories = backend.cache_share, spec.tp_size
         check_weights_fit(spec, config, num_memories * backend.free_bytes())

@@ -1,4 +1,4 @@
-"""Cuts a stock model's linear layers down to one shard's part, by transformers' own plan."""
+"""Cuts an HF model's linear layers down to one rank's shard, by transformers' own plan."""
 
 import itertools
 import re
@@ -71,7 +71,7 @@ def _cut_inputs(layer: nn.Linear, style: str, group: TPGroup) -> nn.Module:
 
 
 class _Joined(nn.Module):
-    """Every shard gets all outputs."""
+    """Every rank gets all outputs."""
 
     def __init__(self, part: nn.Module, widths: list[int], group: TPGroup) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class _Joined(nn.Module):
 
 
 class _Summed(nn.Module):
-    """Every shard gets the sum of the products over each one's inputs."""
+    """Every rank gets the sum of all ranks' partial matmuls."""
 
     def __init__(self, part: nn.Module, inputs: slice, group: TPGroup) -> None:
         super().__init__()

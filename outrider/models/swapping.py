@@ -1,4 +1,4 @@
-"""Replaces a stock model's modules with a backend's. Afterwards its activations are float32."""
+"""Replaces an HF model's modules with a backend's. Afterwards its activations are float32."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def _replacement(module: Any, backend: Backend, max_positions: int) -> nn.Module
 
 
 def _matching_norm(module: Any, backend: Backend) -> nn.Module | None:
-    """Every family has its own norm class, so find ours by what the stock one computes."""
+    """Every family has its own norm class, so find ours by what the original computes."""
     weight, bias = getattr(module.float(), "weight", None), getattr(module, "bias", None)
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if weight is None or weight.ndim != 1 or epsilon is None:
@@ -72,11 +72,11 @@ class _WideningEmbedding(nn.Embedding):
 
 def _widen_embedding(module: Any, device: torch.device) -> nn.Module:
     """Keeps the table in its own precision, underneath whatever a subclass does around the lookup."""
-    stock = type(module)
+    original = type(module)
     module.table = module.weight.detach().to(device, copy=True)  # so that the checkpoint's file can be unmapped
     module.weight = nn.Parameter(torch.empty(0), requires_grad=False)
     module.__class__ = (
-        _WideningEmbedding if stock is nn.Embedding else type(stock.__name__, (stock, _WideningEmbedding), {})
+        _WideningEmbedding if original is nn.Embedding else type(original.__name__, (original, _WideningEmbedding), {})
     )
     return module
 
@@ -111,36 +111,36 @@ def is_rotary(module: nn.Module) -> bool:
     return type(module).__name__.endswith("RotaryEmbedding")
 
 
-def _check_experts(stock: Any) -> None:
+def _check_experts(original: Any) -> None:
     """Some families clamp or norm inside an expert, which only large inputs may show."""
-    gate_up, down = stock.gate_up_proj[0], stock.down_proj[0]
+    gate_up, down = original.gate_up_proj[0], original.down_proj[0]
     probe = torch.linspace(-300, 500, gate_up.shape[1])[None]
-    if hasattr(stock, "act_fn") and gate_up.shape == (2 * down.shape[1], len(down)):
+    if hasattr(original, "act_fn") and gate_up.shape == (2 * down.shape[1], len(down)):
         with Widening():
             gate, up = nn.functional.linear(probe, gate_up).chunk(2, dim=-1)
-            plain = nn.functional.linear(stock.act_fn(gate) * up, down)
-            expected = stock(probe, torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1))
+            plain = nn.functional.linear(original.act_fn(gate) * up, down)
+            expected = original(probe, torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1))
         if (plain - expected).norm() <= 1e-4 * expected.norm():
             return
     raise ConfigError("its experts are not plain gated MLPs")
 
 
 class Experts(nn.Module):
-    """A mixture of gated experts. A row's experts are summed in the order of their numbers."""
+    """A mixture of gated experts. A token's experts are summed in the order of their numbers."""
 
     WEIGHTS = frozenset({"gate_up_proj", "down_proj"})
 
-    def __init__(self, stock: Any, backend: Backend) -> None:
+    def __init__(self, original: Any, backend: Backend) -> None:
         super().__init__()
-        _check_experts(stock)
-        self.gate_up = nn.ModuleList(backend.linear(weight, None) for weight in stock.gate_up_proj)
-        self.down = nn.ModuleList(backend.linear(weight, None) for weight in stock.down_proj)
-        self.activation = _replacement(stock.act_fn, backend, 0) or stock.act_fn
+        _check_experts(original)
+        self.gate_up = nn.ModuleList(backend.linear(weight, None) for weight in original.gate_up_proj)
+        self.down = nn.ModuleList(backend.linear(weight, None) for weight in original.down_proj)
+        self.activation = _replacement(original.act_fn, backend, 0) or original.act_fn
 
-    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         result = torch.zeros_like(hidden)
         for expert in chosen.unique().tolist():
-            rows, ranks = torch.where(chosen == expert)
-            gate, up = self.gate_up[expert](hidden[rows]).chunk(2, dim=-1)
-            result[rows] += self.down[expert](self.activation(gate) * up) * shares[rows, ranks, None]
+            tokens, choices = torch.where(chosen == expert)
+            gate, up = self.gate_up[expert](hidden[tokens]).chunk(2, dim=-1)
+            result[tokens] += self.down[expert](self.activation(gate) * up) * weights[tokens, choices, None]
         return result

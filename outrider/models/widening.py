@@ -1,4 +1,4 @@
-"""Runs stock modules in float32 while their weights stay in 16 bits, so that a reference takes little memory."""
+"""Runs HF modules in float32 while their weights stay in 16 bits, so that a reference takes little memory."""
 
 from collections.abc import Callable
 from typing import Any

@@ -103,7 +103,7 @@ def spoil_logits(monkeypatch, spoil):
 
 
 def drifting(size):
-    """Logits that depend on the number of rows in the pass."""
+    """Logits that depend on the number of tokens in the pass."""
 
     def spoil(logits, seqs):
         noise = np.random.default_rng(sum(len(seq.tokens) for seq in seqs)).standard_normal(logits.shape[1])

@@ -34,8 +34,8 @@ def warm(tiny_model, family):
 
 
 @pytest.fixture
-def rows(monkeypatch):
-    """The rows that each model has computed, the target's under its pass size."""
+def computed(monkeypatch):
+    """The tokens that each model has computed, the target's under its pass size."""
     counts, forward = {}, ModelRunner.forward
 
     def counting(runner, seqs):
@@ -76,10 +76,10 @@ def test_the_next_turn_reuses_the_answer(warm, cold):
     assert bits([output]) == bits(ask(cold, [prompt]))
 
 
-def test_samples_read_their_prompt_once_in_target_and_drafter(warm, cold, rows):
+def test_samples_prefill_their_prompt_once_in_target_and_drafter(warm, cold, computed):
     prompt, params = random_tokens(330, seed=3), {"n": 4, "temperature": 1, "seed": 1, "max_tokens": 4}
     outputs = ask(warm, [prompt], **params)
-    assert len(rows) == 2 and all(330 < count < 500 for count in rows.values())
+    assert len(computed) == 2 and all(330 < count < 500 for count in computed.values())
     assert bits(outputs) == bits(ask(cold, [prompt], **params))
 
 
@@ -112,9 +112,9 @@ class Forking(Drafter):
     def __init__(self, text):
         self._text, self._random = text, random.Random(0)
 
-    def propose(self, places):
-        [(stream, path)] = places
-        right = self._text[len(stream.tokens) + len(path)]
+    def propose(self, nodes):
+        [(request, path)] = nodes
+        right = self._text[len(request.tokens) + len(path)]
         return [[DraftToken(token, 0.45) for token in self._random.sample([right, right ^ 1], 2)]]
 
 

@@ -1,4 +1,4 @@
-"""Each family against stock transformers."""
+"""Each family against the HF model."""
 
 import pytest
 import torch
@@ -20,27 +20,27 @@ def logits_of(folder, tokens, **options):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_float32_greedy_tokens_equal_stock(tiny_model, family, dtype):
+def test_float32_greedy_tokens_equal_hf(tiny_model, family, dtype):
     folder = tiny_model(family, dtype=dtype)
-    stock = load_hf_model(folder)
+    hf_model = load_hf_model(folder)
     with local(folder, dtype="float32") as llm:
         outputs = llm.generate(PROMPTS, greedy(max_tokens=24, prompt_logprobs=0), use_tqdm=False)
     for output in outputs:
-        assert output.outputs[0].token_ids == stock_greedy(stock, output.prompt_token_ids, 24)
+        assert output.outputs[0].token_ids == stock_greedy(hf_model, output.prompt_token_ids, 24)
     tokens = outputs[-1].prompt_token_ids
-    expected = hf_logits(stock, tokens).log_softmax(-1)[range(59), tokens[1:]]
+    expected = hf_logits(hf_model, tokens).log_softmax(-1)[range(59), tokens[1:]]
     ours = [row[token].logprob for token, row in zip(tokens[1:], outputs[-1].prompt_logprobs[1:], strict=True)]
     torch.testing.assert_close(torch.tensor(ours), expected, atol=1e-4, rtol=0)
-    other_context = hf_logits(stock, [*tokens[:-4], 2, *tokens[-3:]])[-1]
-    assert (other_context - hf_logits(stock, tokens)[-1]).abs().max() > 0.02, "the model ignores its context"
+    other_context = hf_logits(hf_model, [*tokens[:-4], 2, *tokens[-3:]])[-1]
+    assert (other_context - hf_logits(hf_model, tokens)[-1]).abs().max() > 0.02, "the model ignores its context"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bfloat16_logits_are_no_further_off_than_stock_bfloat16(tiny_model, family):
+def test_bfloat16_logits_are_no_further_off_than_hf_bfloat16(tiny_model, family):
     folder, tokens = tiny_model(family, dtype="bfloat16"), PROMPTS[-1]["prompt_token_ids"]
     exact = hf_logits(load_hf_model(folder), tokens)
-    stock_error = (hf_logits(load_hf_model(folder, torch.bfloat16), tokens) - exact).norm(dim=1).median()
-    assert (logits_of(folder, tokens) - exact).norm(dim=1).median() <= stock_error
+    hf_error = (hf_logits(load_hf_model(folder, torch.bfloat16), tokens) - exact).norm(dim=1).median()
+    assert (logits_of(folder, tokens) - exact).norm(dim=1).median() <= hf_error
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -83,7 +83,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         ({"sliding_window": 9}, {}, {}),  # Llama has no window, whatever its file says
     ],
 )
-def test_the_config_means_what_it_does_to_stock(tiny_model, saved, options, meant):
+def test_the_config_means_what_it_does_to_hf(tiny_model, saved, options, meant):
     tokens = PROMPTS[-1]["prompt_token_ids"]
     expected = hf_logits(load_hf_model(tiny_model(**meant)), tokens)
     torch.testing.assert_close(logits_of(tiny_model(**saved), tokens, **options), expected, atol=1e-4, rtol=0)
@@ -96,13 +96,13 @@ def test_float32_keeps_weights_that_are_wider_than_the_config_says(tiny_model):
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
-def test_real_models_equal_stock(name):
+def test_real_models_equal_hf(name):
     text, tokenizer = (
         "Three things that a lighthouse keeper needs: a lamp, a log and",
         AutoTokenizer.from_pretrained(name),
     )
-    tokens, stock = tokenizer.encode(text), load_hf_model(name)
-    expected = stock_greedy(stock, tokens, 32)
+    tokens, hf_model = tokenizer.encode(text), load_hf_model(name)
+    expected = stock_greedy(hf_model, tokens, 32)
     with local(name, dtype="float32", speculative_config={"model": name, "adaptive": False}, num_threads=2) as llm:
         from_text, from_ids = llm.generate([text, ids(tokens)], greedy(max_tokens=32), use_tqdm=False)
     assert from_text.outputs[0].token_ids == from_ids.outputs[0].token_ids == expected
@@ -110,9 +110,9 @@ def test_real_models_equal_stock(name):
     assert from_text.metrics.spec_token_acceptance_counts[0] < 16  # its own int8 copy is a good drafter
 
 
-def test_real_bfloat16_logits_are_no_further_off_than_stock_bfloat16():
+def test_real_bfloat16_logits_are_no_further_off_than_hf_bfloat16():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokens = AutoTokenizer.from_pretrained(name).encode("The tide turned at four, and the boats came in one by one.")
     exact = hf_logits(load_hf_model(name), tokens)
-    stock_error = (hf_logits(load_hf_model(name, torch.bfloat16), tokens) - exact).norm()
-    assert (logits_of(name, tokens) - exact).norm() <= stock_error
+    hf_error = (hf_logits(load_hf_model(name, torch.bfloat16), tokens) - exact).norm()
+    assert (logits_of(name, tokens) - exact).norm() <= hf_error

@@ -1,4 +1,4 @@
-"""A model either equals stock transformers, or is refused with the reason."""
+"""A model either equals the HF model, or is refused with the reason."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ ALTERNATING = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 GEMMA3_TEXT = FAMILIES["gemma3_text"] | {"vocab_size": 300, "final_logit_softcapping": 30.0}
-# Each of these passes for stock on a few tokens, or nearly so.
+# Each of these matches the HF model on a few tokens, or nearly so.
 EASILY_MISTAKEN = {
     "smollm3": SMALL | ALTERNATING | {"use_sliding_window": False},  # only its mask has the window
     "moshi": SMALL | {"ffn_dim": 108, "sliding_window": 24},  # only its config has
@@ -38,20 +38,20 @@ def runner_of(folder, **options):
     return load_runner(ModelSpec(Checkpoint(folder), num_threads=1, **options))
 
 
-def assert_equals_stock(folder, tolerance=1e-4, **options):
+def assert_equals_hf(folder, tolerance=1e-4, **options):
     logits = runner_of(folder, **options).forward([SequenceInput(TOKENS, 0, range(8), range(len(TOKENS)))])
     np.testing.assert_allclose(logits, hf_logits(load_hf_model(folder), TOKENS), atol=tolerance)
 
 
 @pytest.mark.parametrize("family", EASILY_MISTAKEN)
-def test_windows_scales_and_caps_are_those_of_stock(tiny_model, family):
-    assert_equals_stock(tiny_model(family, **EASILY_MISTAKEN[family]))
+def test_windows_scales_and_caps_are_those_of_hf(tiny_model, family):
+    assert_equals_hf(tiny_model(family, **EASILY_MISTAKEN[family]))
 
 
 def test_layers_that_share_keys_and_values_keep_their_windows(tiny_model):
     shared = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ALTERNATING["layer_types"] * 2}
     sizes = {"global_head_dim": 16, "vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 8}
-    assert_equals_stock(tiny_model("gemma4_text", **SMALL | ALTERNATING | shared | sizes), tolerance=1e-3)
+    assert_equals_hf(tiny_model("gemma4_text", **SMALL | ALTERNATING | shared | sizes), tolerance=1e-3)
 
 
 def test_a_window_is_found_however_long(tiny_model, monkeypatch):
@@ -69,7 +69,7 @@ def test_a_window_is_found_however_long(tiny_model, monkeypatch):
 
 def test_longrope_passes_with_its_long_angles(tiny_model):
     rope = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [3.0, 4.0, 5.0], "rope_theta": 1e4}
-    assert_equals_stock(tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=32), max_model_len=99)
+    assert_equals_hf(tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=32), max_model_len=99)
 
 
 @pytest.mark.parametrize(
@@ -96,8 +96,8 @@ def test_what_no_runner_reproduces_is_refused_by_name(tiny_model, family, option
 
 
 def test_an_unknown_attention_option_is_refused(tiny_model, monkeypatch):
-    folder, stock = tiny_model("olmo2", **SMALL), modeling_olmo2.Olmo2Attention.forward
-    monkeypatch.setattr(modeling_olmo2.Olmo2Attention, "forward", lambda *args, **kw: stock(*args, **kw, tilt=0.01))
+    folder, original = tiny_model("olmo2", **SMALL), modeling_olmo2.Olmo2Attention.forward
+    monkeypatch.setattr(modeling_olmo2.Olmo2Attention, "forward", lambda *args, **kw: original(*args, **kw, tilt=0.01))
     with pytest.raises(ConfigError, match="attention uses tilt"):
         runner_of(folder)
 
@@ -111,10 +111,10 @@ def test_a_mask_that_differs_only_far_into_the_context_is_refused(tiny_model, mo
 
 @pytest.mark.parametrize("name", ["erf", "logsumexp", "pow"])
 def test_an_unknown_torch_function_is_refused(tiny_model, monkeypatch, name):
-    folder, stock = tiny_model("olmo2", **SMALL), modeling_olmo2.Olmo2MLP.forward
+    folder, original = tiny_model("olmo2", **SMALL), modeling_olmo2.Olmo2MLP.forward
     arguments = {"erf": (), "logsumexp": (-1, True), "pow": (4,)}[name]
     monkeypatch.setattr(
-        modeling_olmo2.Olmo2MLP, "forward", lambda self, x: stock(self, x) + getattr(torch, name)(x, *arguments)
+        modeling_olmo2.Olmo2MLP, "forward", lambda self, x: original(self, x) + getattr(torch, name)(x, *arguments)
     )
     with pytest.raises(ConfigError, match=f"calls torch's {name} "):
         runner_of(folder)
@@ -123,7 +123,7 @@ def test_an_unknown_torch_function_is_refused(tiny_model, monkeypatch, name):
 def test_a_slightly_wrong_swap_is_refused_in_float32(tiny_model, monkeypatch):
     linear = CpuBackend.linear
     monkeypatch.setattr(CpuBackend, "linear", lambda self, weight, bias: linear(self, weight * 1.002, bias))
-    with pytest.raises(ConfigError, match=r"differ from the stock forward .* float32 allows"):
+    with pytest.raises(ConfigError, match=r"differ from the reference .* float32 allows"):
         runner_of(tiny_model())
 
 
@@ -134,8 +134,8 @@ def test_an_unknown_logit_scale_is_refused_even_under_the_noise_of_int8(tiny_mod
 
 
 def test_experts_that_clamp_large_values_are_refused(tiny_model, monkeypatch):
-    folder, stock = tiny_model("mixtral"), MixtralExperts.forward
-    monkeypatch.setattr(MixtralExperts, "forward", lambda *args: stock(*args).clamp(-500, 500))
+    folder, original = tiny_model("mixtral"), MixtralExperts.forward
+    monkeypatch.setattr(MixtralExperts, "forward", lambda *args: original(*args).clamp(-500, 500))
     with pytest.raises(ConfigError, match="experts are not plain"):
         runner_of(folder)
 

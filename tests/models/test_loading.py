@@ -94,13 +94,13 @@ def test_a_config_that_cannot_work_is_refused(tiny_model, options, message):
 
 
 def test_a_layer_that_mixes_tokens_unseen_is_refused(tiny_model):
-    folder, stock = tiny_model("olmo2", **FAMILIES["llama"]), Olmo2MLP.forward
-    leaky = mock.patch.object(Olmo2MLP, "forward", lambda self, x: stock(self, x + 0.01 * torch.roll(x, 1, dims=1)))
+    folder, original = tiny_model("olmo2", **FAMILIES["llama"]), Olmo2MLP.forward
+    leaky = mock.patch.object(Olmo2MLP, "forward", lambda self, x: original(self, x + 0.01 * torch.roll(x, 1, dims=1)))
     with leaky, pytest.raises(ConfigError, match="depend on the rest of its batch"):
         local(folder)
 
 
 def test_a_model_whose_forward_we_do_not_reproduce_is_refused(tiny_model):
     unscaled = mock.patch("outrider.models.hf_model.scale_and_cap", lambda logits, *_: logits)
-    with unscaled, pytest.raises(ConfigError, match="differ from the stock forward"):
+    with unscaled, pytest.raises(ConfigError, match="differ from the reference"):
         local(tiny_model("granite", **FAMILIES["llama"], logits_scaling=2.0))

@@ -17,7 +17,7 @@ _NUM_HEADS, _NUM_KV_HEADS, _INNER, _EPSILON, _THETA = 2, 1, 50, 1e-5, 500.0
 
 class Published(NamedTuple):
     folder: str
-    logits: Callable  # of the committed tokens and a path of guesses; NaN for a token that it cannot guess
+    logits: Callable  # of the committed tokens and a path of draft tokens; NaN for a token that it cannot propose
 
 
 class Target:
@@ -125,7 +125,7 @@ def _decoder(width, input_width, has_bias=False, has_head_norms=False):
     w["mlp.down_proj.weight"] = matrix(width, _INNER)
     w |= {f"self_attn.{name}_norm.weight": gain(size) for name in "qk" * has_head_norms}
 
-    def last_row(residual, inputs):
+    def last_position(residual, inputs):
         def project(name):
             flat = inputs @ w[f"self_attn.{name}_proj.weight"].T + w.get(f"self_attn.{name}_proj.bias", 0)
             heads, norm = flat.view(len(inputs), -1, size), w.get(f"self_attn.{name}_norm.weight")
@@ -141,12 +141,12 @@ def _decoder(width, input_width, has_bias=False, has_head_norms=False):
         n = rms(r, w["post_attention_layernorm.weight"])
         return r + w["mlp.down_proj.weight"] @ (silu(w["mlp.gate_proj.weight"] @ n) * (w["mlp.up_proj.weight"] @ n))
 
-    return config, w, last_row
+    return config, w, last_position
 
 
 def eagle(target, layout):
     width, is_old = target.width, layout == "old-vllm"
-    config, w, last_row = _decoder(width, width, has_bias=layout == "pickled")
+    config, w, last_position = _decoder(width, width, has_bias=layout == "pickled")
     embedding, fc = torch.randn(VOCAB_SIZE, width), matrix(width, 2 * width)
     bias = torch.randn(width) if layout == "pickled" else 0
     output, tokens = (matrix(len(COMMON_TOKENS), width), COMMON_TOKENS) if is_old else (target.output, None)
@@ -161,10 +161,10 @@ def eagle(target, layout):
 
     def logits(text, path):
         states, later = list(target.states(text)), list(text[1:])
-        for guess in (*path, None):
+        for draft_token in (*path, None):
             x = torch.cat([embedding[later], torch.stack(states)], dim=1) @ fc.T + bias
-            states.append(last_row(x[-1], rms(x, w["input_layernorm.weight"]) if is_old else x))
-            later.append(guess)
+            states.append(last_position(x[-1], rms(x, w["input_layernorm.weight"]) if is_old else x))
+            later.append(draft_token)
         return spread(output @ states[-1], tokens)
 
     return config, tensors, "pytorch_model.bin" if layout == "pickled" else "model.safetensors", logits
@@ -174,7 +174,7 @@ def eagle3(target, layout):
     count, is_speculators = target.num_layers, layout.startswith("speculators")
     width = 48 if is_speculators else target.width
     layers = {"original": (2, count // 2, count - 3), "specforge-final": (-1,)}.get(layout, (1, count - 1, 1))
-    config, w, last_row = _decoder(width, 2 * width, has_head_norms=layout == "speculators")
+    config, w, last_position = _decoder(width, 2 * width, has_head_norms=layout == "speculators")
     w |= {"hidden_norm.weight": gain(width), "input_layernorm.weight": gain(width)}
     fc, norm, output = matrix(width, 3 * target.width), gain(width), matrix(len(COMMON_TOKENS), width)
     tensors = {("layers.0." if is_speculators else "midlayer.") + name: each for name, each in w.items()}
@@ -199,20 +199,20 @@ def eagle3(target, layout):
     config["draft_vocab_size"] = len(COMMON_TOKENS)
 
     def logits(text, path):
-        features = target.states(text, layers)
+        aux_states = target.states(text, layers)
         if "input_norm.weight" in tensors:
-            features = rms(features, tensors["input_norm.weight"])
+            aux_states = rms(aux_states, tensors["input_norm.weight"])
         if is_normed:
-            parts = features.chunk(3, dim=1)
-            features = torch.cat([rms(parts[i], tensors[f"fc_norm.{i}.weight"]) for i in range(3)], dim=1)
-        states = list(features @ fc.T + tensors.get("fc.bias", 0) if len(layers) > 1 else features)
+            parts = aux_states.chunk(3, dim=1)
+            aux_states = torch.cat([rms(parts[i], tensors[f"fc_norm.{i}.weight"]) for i in range(3)], dim=1)
+        states = list(aux_states @ fc.T + tensors.get("fc.bias", 0) if len(layers) > 1 else aux_states)
         later = list(text[1:])
-        for guess in (*path, None):
+        for draft_token in (*path, None):
             normed = rms(torch.stack(states), w["hidden_norm.weight"])
             joined = torch.cat([rms(embedding[later], w["input_layernorm.weight"]), normed], dim=1)
-            new = last_row(normed[-1] if is_normed else states[-1], joined)
+            new = last_position(normed[-1] if is_normed else states[-1], joined)
             states.append(rms(new, norm) if is_normed else new)
-            later.append(guess)
+            later.append(draft_token)
         return spread(output @ rms(new, norm), COMMON_TOKENS)
 
     return config, tensors, "model.safetensors", logits

@@ -21,16 +21,16 @@ def favouring(**fields):
 
 @contextlib.contextmanager
 def observed(**changes):
-    """Heads run unquantized, with these `changes` to their spec. Gives each place that they answer, with its logits."""
+    """Heads run unquantized, with these `changes` to their spec. Gives each tree node, with its logits."""
     seen = []
 
     def load(spec, *rest):
         return load_head_runner(msgspec.structs.replace(spec, quantization=None, **changes), *rest)
 
-    def note(places, logits, vocab_size):
+    def note(nodes, logits, vocab_size):
         rows = torch.tensor(np.array(logits))
-        seen.extend((list(stream.tokens), path, row) for (stream, path), row in zip(places, rows, strict=True))
-        return propose_from_logits(places, logits, vocab_size)
+        seen.extend((list(request.tokens), path, row) for (request, path), row in zip(nodes, rows, strict=True))
+        return propose_from_logits(nodes, logits, vocab_size)
 
     with (
         mock.patch("outrider.actors.proposer.load_head_runner", load),
@@ -49,7 +49,7 @@ def assert_follows_equations(seen, head):
 
 
 def draft_and_check(model, head, method, prompts, params, speculation=(), **options):
-    """Returns the places that the head answered, and the engine's last status."""
+    """Returns the tree nodes that the draft head computed, and the engine's last status."""
     with local(model, **options) as plain:
         expected = replies(plain, prompts, params)
     drafting = {"model": head.folder, "method": method, "num_speculative_tokens": 5} | dict(speculation)

@@ -1,4 +1,4 @@
-"""The conformance suite's tiny random models, and the stock greedy reply."""
+"""The conformance suite's tiny random models, and the HF model's greedy reply."""
 
 import torch
 

@@ -50,7 +50,7 @@ class Bridge:
 
     def join(self, store: Any, rank: int, size: int) -> tuple[Any, torch.device]:
         """Chooses this rank's card among the visible modules, and joins the others over HCCL."""
-        os.environ.setdefault("HCCL_SOCKET_IFNAME", "lo")  # the shards share a node, and nobody else need reach them
+        os.environ.setdefault("HCCL_SOCKET_IFNAME", "lo")  # the ranks share a node, and nobody else need reach them
         earlier = os.environ.pop(_MODULE, None)  # Intel would keep an inherited one, the same for every rank
         self._hccl.initialize_distributed_hpu(world_size=size, rank=rank, local_rank=rank)
         if self._hpu.is_initialized() and os.environ[_MODULE] != earlier:
@@ -74,7 +74,7 @@ class Bridge:
     def prepare(self, program: nn.Module, has_collectives: bool = False) -> nn.Module:
         """From now on, the first call with each shape builds what later ones replay."""
         if self.is_lazy:
-            self._core.mark_step()  # or else the first graph would record the zeroing of the caches
+            self._core.mark_step()  # or else the first graph would capture the zeroing of the caches
             return self._hpu.wrap_in_hpu_graph(program)
         # Layer by layer: they share one graph, where a whole model would be traced in full for every shape.
         layers = [module for module in program.modules() if isinstance(module, GradientCheckpointingLayer)]

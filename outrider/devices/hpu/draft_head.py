@@ -1,4 +1,4 @@
-"""A learned drafter on a Gaudi card: a program for each stage, and every shape built at the start."""
+"""A draft head on a Gaudi card: a program for each stage, and every shape built at the start."""
 
 import functools
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class _Advance(nn.Module):
         self.dtype = next(head.parameters()).dtype
 
     def forward(self, inputs: Tensor, tokens: Tensor, positions: Tensor, *pages: Tensor) -> Tensor:
-        """`inputs` is [batch * rows, width]. See `PassInputs` for the rest."""
+        """`inputs` is [batch * tokens, width]. See `PassInputs` for the rest."""
 
         def attend(layer: int, *flat: Tensor) -> Tensor:
             query, key, value = (each.unflatten(0, tokens.shape).transpose(1, 2) for each in flat)
@@ -47,7 +47,7 @@ class _Logits(nn.Module):
 
 
 class HpuHeadRunner(HeadRunner):
-    """States pass through the host, where choosing the parents of a tree's rows builds no new shape."""
+    """States pass through the host, where choosing the parents of tree nodes builds no new shape."""
 
     @torch.no_grad()
     def __init__(self, spec: ModelSpec, head: DraftHead, bridge: Bridge) -> None:
@@ -87,9 +87,9 @@ class HpuHeadRunner(HeadRunner):
         self, stage: int, inputs_of: dict[int, Tensor], shape: Shape, pieces: Sequence[Piece] = ()
     ) -> Tensor:
         """[batch, tokens, width]. `inputs_of` is by the id of a sequence."""
-        inputs = torch.zeros(shape.batch, shape.rows, self.head.input_width(stage))
+        inputs = torch.zeros(shape.batch, shape.tokens, self.head.input_width(stage))
         for line, piece in zip(inputs, pieces, strict=False):
-            line[: len(piece.rows)] = inputs_of[id(piece.seq)][piece.rows.start : piece.rows.stop]
+            line[: len(piece.indices)] = inputs_of[id(piece.seq)][piece.indices.start : piece.indices.stop]
         block_size = self.capabilities.block_size
         tokens, positions, addresses, _, *rest = pass_inputs(shape, pieces, block_size, self.num_blocks, spare_row=0)
         arrays = (inputs.flatten(0, 1).numpy(), tokens, positions, addresses, *rest)

@@ -1,4 +1,4 @@
-"""A stock transformers decoder as a few fixed-shape programs. They are ordinary torch, with 32-bit indices."""
+"""An HF decoder as a few fixed-shape programs. They are ordinary torch, with 32-bit indices."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ def _attention(
     softcap: float | None = None,
     **_options: Any,
 ) -> tuple[Tensor, None]:
-    """Transformers passes [batch, heads, rows, head size] and wants [batch, rows, heads, head size].
+    """Transformers passes [batch, heads, tokens, head size] and wants [batch, tokens, heads, head size].
 
     A layer's cache and window hang on its module, not on its number, so that all layers share one compiled graph.
     """
@@ -64,14 +64,14 @@ def paged_attention(
     visible = paging.visible
     if sliding_window:
         visible = visible & (paging.positions.unsqueeze(2) - paging.slot_positions.unsqueeze(1) < sliding_window)
-    # A finite floor, since a row of padding sees nothing and must still not spread NaN through the spare block.
+    # A finite floor, since a padding token sees nothing and must still not spread NaN through the spare block.
     scores = scores.view(batch, num_heads, num_tokens, -1).masked_fill(~visible.unsqueeze(1), torch.finfo().min)
     probs = scores.softmax(-1).to(query.dtype).view(*grouped.shape[:3], -1)
     return (probs @ values).view(query.shape).transpose(1, 2)
 
 
 def _store_kv(cache: Tensor, new: Tensor, paging: Paging) -> Tensor:
-    """Stores the new rows, and gathers each request's context as [batch, heads, context, head size]."""
+    """Stores the new keys or values, and gathers each request's context as [batch, heads, context, head size]."""
     cache.index_put_((paging.addresses.flatten(),), new.transpose(1, 2).flatten(0, 1).to(cache.dtype))
     batch, context = paging.slot_positions.shape
     pages = cache.view(-1, context // paging.blocks.shape[1], *cache.shape[1:])
@@ -93,7 +93,7 @@ def count_kv_values(layers: Iterable[AttentionSpec]) -> int:
 
 
 class Decoder(nn.Module):
-    """Runs a padded batch, and leaves each row's last hidden state in its place in `hidden`."""
+    """Runs a padded batch, and leaves each token's last hidden state in its row of `hidden`."""
 
     hidden: Tensor
     aux_states: Tensor  # by cache slot

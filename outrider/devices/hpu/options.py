@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 from outrider.devices.buckets import Shape, ladder
 from outrider.devices.options import DeviceOptions
 
-_MAX_PADDING = 2  # a shape may have this many times the rows of a step
+_MAX_PADDING = 2  # a shape may have this many times the tokens of a step
 
 
 class HpuOptions(DeviceOptions):
@@ -20,15 +20,17 @@ class HpuOptions(DeviceOptions):
     def shapes(self, max_requests: int, max_num_tokens: int, max_slots: int) -> list[Shape]:
         """A batch of one and the longest context are always among them, so that every step can run."""
         batches = {1, *(self.batch_buckets or ladder(1, min(max_requests, max_num_tokens), 4))}
-        rows = {
+        widths = {
             min(count, max_num_tokens, max_slots)
             for count in self.row_buckets or (1, 8, *ladder(32, max_num_tokens, 8))
         }
         lengths = ladder(512, max_slots, 2) if self.context_buckets is None else (*self.context_buckets, max_slots)
         contexts = {-(-min(length, max_slots) // self.block_size) * self.block_size for length in lengths}
-        shapes = itertools.starmap(Shape, itertools.product(batches, rows, contexts))
-        return [shape for shape in shapes if shape.rows <= shape.context and self._is_modest(shape, max_num_tokens)]
+        shapes = itertools.starmap(Shape, itertools.product(batches, widths, contexts))
+        return [shape for shape in shapes if shape.tokens <= shape.context and self._is_modest(shape, max_num_tokens)]
 
     def _is_modest(self, shape: Shape, max_num_tokens: int) -> bool:
-        num_rows, num_slots = shape.batch * shape.rows, shape.batch * shape.context
-        return shape.batch == 1 or (num_rows <= _MAX_PADDING * max_num_tokens and num_slots <= self.max_slots_per_pass)
+        num_tokens, num_slots = shape.batch * shape.tokens, shape.batch * shape.context
+        return shape.batch == 1 or (
+            num_tokens <= _MAX_PADDING * max_num_tokens and num_slots <= self.max_slots_per_pass
+        )

@@ -1,4 +1,4 @@
-"""A model, or a shard of one, on a Gaudi card with a paged cache. Every shape of a step is built at the start."""
+"""A model, or a shard of one, on a Gaudi card with a paged KV cache. Every shape of a step is built at the start."""
 
 import itertools
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class HpuRunner(BucketedRunner):
 
     @torch.no_grad()
     def __init__(self, spec: ModelSpec, config: Any, bridge: Bridge, group: TPGroup | None = None) -> None:
-        """With a group this is one shard, and the others must make the same calls."""
+        """With a group this is one tensor-parallel rank, and the others must make the same calls."""
         self.model_info, self.max_num_tokens = read_model_info(spec, config), spec.max_num_batched_tokens
         self._programs = Programs(spec, bridge, self.max_slots, row_factor=2)
         check_weights_fit(spec, config, spec.tp_size * bridge.free_bytes(), widens=True)
@@ -41,7 +41,7 @@ class HpuRunner(BucketedRunner):
         precision = str(dtype).removeprefix("torch.")
         self.capabilities = self._programs.capabilities(f"{precision}/{group.size} shards" if group else precision)
         block_size, shapes = self.capabilities.block_size, self._programs.buckets.shapes
-        self._spare_row = max(self.max_num_tokens, *(shape.batch * shape.rows for shape in shapes))
+        self._spare_row = max(self.max_num_tokens, *(shape.batch * shape.tokens for shape in shapes))
         with refusing(spec, config):
             reference = take_reference(model, self._trial_texts(), self.max_model_len)
             decoder = Decoder(model, self.max_model_len, reference.windows, spec.aux_layer_ids)
@@ -49,7 +49,7 @@ class HpuRunner(BucketedRunner):
                 shard_model(model, group)
         lm_head = model.get_output_embeddings()
         bridge.place(nn.ModuleList([decoder, lm_head]))
-        if group:  # the plan decides which heads are left, and only on the card can a shard run
+        if group:  # sharding changes the number of attention heads, and a rank can run only on its card
             decoder.trace(bridge.upload(np.zeros((1, 1), np.int32)))
         block_bytes = block_size * decoder.slot_values * dtype.itemsize * spec.tp_size
         self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes

@@ -1,4 +1,4 @@
-"""A model on AI100 devices. A request has one cache slot, and a rejected guess is just overwritten."""
+"""A model on AI100 devices. A request has one cache slot, and a rejected draft token is just overwritten."""
 
 import contextlib
 from typing import Any
@@ -27,11 +27,11 @@ class QaicRunner(BucketedRunner):
         self.model_info, self.max_num_tokens = read_model_info(spec, config), spec.max_num_batched_tokens
         if misfit := _find_misfit(spec, config):
             raise refusal(spec, config, misfit)
-        prompt_rows, lengths = options.prefill_seq_len, [0] if spec.is_drafter else sorted(options.draft_lengths)
-        context = -(-self.model_info.max_model_len // prompt_rows) * prompt_rows
+        prefill_len, lengths = options.prefill_seq_len, [0] if spec.is_drafter else sorted(options.draft_lengths)
+        context = -(-self.model_info.max_model_len // prefill_len) * prefill_len
         self.num_blocks, self.draft_width = _count_slots(spec, config, options, context), lengths[-1] + 1
         decoding = [Shape(self.num_blocks, length + 1, context) for length in lengths]
-        self._buckets = Buckets([Shape(1, prompt_rows, context, last_only=True), *decoding])
+        self._buckets = Buckets([Shape(1, prefill_len, context, last_only=True), *decoding])
         arguments = options.model_dump(include={"num_devices", "num_cores", "prefill_seq_len", "mxint8_kv_cache"}) | {
             "ctx_len": context,
             "full_batch_size": self.num_blocks,
@@ -47,7 +47,7 @@ class QaicRunner(BucketedRunner):
         )
         with contextlib.ExitStack() as held:
             device_ids = held.enter_context(claimed(sdk.visible_devices(), options))
-            text = self._trial_texts()[0][:prompt_rows]
+            text = self._trial_texts()[0][:prefill_len]
             try:
                 path, expected = sdk.find_or_build(spec, config, arguments, text, self.model_info.max_model_len)
                 self._program = sdk.Program(path, device_ids)
@@ -61,12 +61,12 @@ class QaicRunner(BucketedRunner):
             self._held = held.pop_all()
 
     def forward(self, seqs: list[SequenceInput]) -> np.ndarray:
-        """A prompt whose logprobs are wanted takes the decoding shapes, the only ones with logits for each row."""
+        """Prompt logprobs take the decode shapes, the only ones with logits for each token."""
         logits = np.empty((sum(len(seq.logits_indices) for seq in seqs), self.model_info.vocab_size), np.float32)
         for shape, pieces in self._buckets.passes(seqs):
             for piece, rows in zip(pieces, self._run(shape, pieces), strict=True):
-                for row, place in piece.logits_indices():
-                    logits[place] = rows[0 if shape.last_only else row]
+                for index, row in piece.logits_indices():
+                    logits[row] = rows[0 if shape.last_only else index]
         return logits
 
     def close(self) -> None:
@@ -76,28 +76,28 @@ class QaicRunner(BucketedRunner):
         """A decoding shape has a line for each cache slot, in use or not, so that no slot is named twice."""
         slots = [piece.seq.blocks[0] for piece in pieces]
         lines = slots if shape.batch == self.num_blocks else range(len(pieces))
-        tokens, positions = (np.full((shape.batch, shape.rows), filler, np.int64) for filler in (0, _PADDING))
+        tokens, positions = (np.full((shape.batch, shape.tokens), filler, np.int64) for filler in (0, _PADDING))
         slot_of_line = np.arange(shape.batch, dtype=np.int64)[:, None]
         for line, slot, piece in zip(lines, slots, pieces, strict=True):
-            count = len(piece.rows)
+            count = len(piece.indices)
             tokens[line, :count], positions[line, :count], slot_of_line[line] = piece.tokens, piece.slots, slot
         logits = self._program.run(shape, tokens, positions, slot_of_line)
         return [logits[line] for line in lines]
 
     def _try_shapes(self, text: list[int], expected: np.ndarray, precision: str) -> str | None:
-        """Each shape must continue a text as the stock model does, which tries the cache and the padding too."""
-        whole, *others = reversed(self._buckets.shapes)
+        """Each shape must continue a text as the reference does, which tries the cache and the padding too."""
+        prefill, *others = reversed(self._buckets.shapes)
 
         def logits(shape: Shape, first: int, end: int) -> np.ndarray:
             return self._run(shape, [Piece(SequenceInput(text, 0, [0], ()), range(first, end), {})])[0][0]
 
-        prefilled = np.stack([logits(whole, 0, row + 1) for row in range(len(text))])
+        prefilled = np.stack([logits(prefill, 0, index + 1) for index in range(len(text))])
         if fault := find_difference(prefilled, expected, precision):
             return fault
         for shape in others:
-            logits(whole, 0, len(text))  # then backwards, so that each row reads only what the prompt pass wrote
-            decoded = np.stack([logits(shape, row, row + 1) for row in reversed(range(len(text)))])[::-1]
-            if fault := find_difference(decoded, prefilled, precision, "a prompt pass"):
+            logits(prefill, 0, len(text))  # then backwards, so that each token reads only what the prefill wrote
+            decoded = np.stack([logits(shape, index, index + 1) for index in reversed(range(len(text)))])[::-1]
+            if fault := find_difference(decoded, prefilled, precision, "the prefill"):
                 return fault
         return None
 

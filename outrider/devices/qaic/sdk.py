@@ -46,7 +46,7 @@ def digest_of(*parts: object) -> str:
 def find_or_build(
     spec: ModelSpec, config: Any, arguments: dict[str, Any], text: list[int], context: int
 ) -> tuple[str, np.ndarray]:
-    """The path of the program that `compile(**arguments)` gives, and the stock model's logits for the text.
+    """The path of the program that `compile(**arguments)` gives, and the reference logits for the text.
 
     Once both are cached, no weights need to be read.
 
@@ -58,7 +58,7 @@ def find_or_build(
     is_target = not spec.is_drafter
     identity = digest_of(spec.checkpoint, spec.hf_overrides, is_target, QEfficient.__version__)
     folder = Path(QEFF_HOME) / "outrider" / identity
-    record = folder / f"program-{digest_of(arguments)}"
+    path_file = folder / f"program-{digest_of(arguments)}"
     expected = folder / f"logits-{digest_of(text, context)}.npy"
 
     @functools.cache
@@ -67,25 +67,27 @@ def find_or_build(
 
     with locked(folder / "building"):  # replicas that start together compile once
         if not expected.is_file():
-            np.save(partial := folder / "logits.npy", _stock_logits(spec, load(), text, context))
+            np.save(partial := folder / "logits.npy", _reference_logits(spec, load(), text, context))
             partial.replace(expected)
-        if not (record.is_file() and (Path(record.read_text()) / "programqpc.bin").is_file()):
+        if not (path_file.is_file() and (Path(path_file.read_text()) / "programqpc.bin").is_file()):
             logger.warning("compiling %s for the AI100, which is done once and can take long", spec.checkpoint.source)
-            stock = load()
-            stock.config.dtype = torch.float32  # the export is traced in float32, and the compiler narrows it
+            hf_model = load()
+            hf_model.config.dtype = torch.float32  # the export is traced in float32, and the compiler narrows it
             model = QEfficient.QEFFAutoModelForCausalLM(
-                stock, continuous_batching=True, qaic_config={"speculative_model_type": "target"} if is_target else None
+                hf_model,
+                continuous_batching=True,
+                qaic_config={"speculative_model_type": "target"} if is_target else None,
             )
             onnx_path = model.export(export_dir=str(folder / "export"))
-            record.write_text(str(model.compile(onnx_path=str(onnx_path), compile_dir=str(folder), **arguments)))
-        return record.read_text(), np.load(expected)
+            path_file.write_text(str(model.compile(onnx_path=str(onnx_path), compile_dir=str(folder), **arguments)))
+        return path_file.read_text(), np.load(expected)
 
 
-def _stock_logits(spec: ModelSpec, stock: Any, text: list[int], context: int) -> np.ndarray:
+def _reference_logits(spec: ModelSpec, hf_model: Any, text: list[int], context: int) -> np.ndarray:
     if spec.is_drafter:  # it may be of any family that QEfficient exports
-        return stock(torch.tensor([text]), use_cache=False).logits[0].numpy()
-    with refusing(spec, stock.config):
-        reference = take_reference(stock, [text], context)
+        return hf_model(torch.tensor([text]), use_cache=False).logits[0].numpy()
+    with refusing(spec, hf_model.config):
+        reference = take_reference(hf_model, [text], context)
         if any(reference.windows):
             raise ConfigError("a cache with a sliding window wraps around and cannot be rolled back")
     return reference.logits
@@ -105,8 +107,8 @@ class Program:
         self._bound: Shape | None = None
 
     def run(self, shape: Shape, tokens: np.ndarray, positions: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        """Read-only logits [batch, rows or 1, vocabulary]. A position of -1 marks padding."""
-        num_kept = 1 if shape.last_only else shape.rows
+        """Read-only logits [batch, tokens or 1, vocabulary]. A position of -1 marks padding."""
+        num_kept = 1 if shape.last_only else shape.tokens
         if shape != self._bound:  # the runtime takes the output's shape from the buffer that was bound last
             self._session.set_buffers({"logits": np.zeros((shape.batch, num_kept, self._vocab_size), np.float32)})
             self._bound = shape

@@ -1,4 +1,4 @@
-"""What each method adds to a head: reading its published layouts, and starting and ending its training."""
+"""What each method adds to a draft head: reading its published layouts, and starting and ending its training."""
 
 from abc import abstractmethod
 from typing import Any, ClassVar
@@ -25,7 +25,7 @@ class LearnedHead(DraftHead):
     def __init__(self, config: Config, tensors: Tensors, target: Target) -> None:
         super().__init__()
         self.config, self.context = config, target.context
-        self.feature_width = target.hidden_size * len(self.aux_layer_ids(config, target))
+        self.aux_width = target.hidden_size * len(self.aux_layer_ids(config, target))
         self.register_buffer("columns", None)
         self.weights = Weights(tensors, self.renames)
         self._build(config, self.weights, target)
@@ -47,7 +47,7 @@ class LearnedHead(DraftHead):
     def untrained(target: Target, common_tokens: Tensor) -> tuple[Config, Tensors]:
         """A checkpoint to start from. Once trained, `predict` imitates the target's final hidden state."""
 
-    def start_training(self, target: Target, feature_sizes: Tensor, final_sizes: Tensor) -> None:
+    def start_training(self, target: Target, aux_sizes: Tensor, final_sizes: Tensor) -> None:
         """The sizes are the typical magnitudes of each value that it reads and imitates, which differ a hundredfold."""
         for module in self.weights.modules.values():
             module.requires_grad_(all(module is not self.output(stage) for stage in range(self.num_stages)))
@@ -61,7 +61,7 @@ class LearnedHead(DraftHead):
         if tokens is None:
             return
         if not 0 <= tokens.min() <= tokens.max() < target.vocab_size:
-            raise target.mismatch(f"it guesses token {int(tokens.max())}, and the target has {target.vocab_size}")
+            raise target.mismatch(f"it proposes token {int(tokens.max())}, and the target has {target.vocab_size}")
         self.columns = torch.full((target.vocab_size,), len(tokens), dtype=torch.int32)
         self.columns[tokens.long()] = torch.arange(len(tokens), dtype=torch.int32)
 

@@ -13,7 +13,7 @@ from outrider.models.backend import AttentionSpec
 from outrider.models.draft_head import Attend
 from outrider.models.swapping import RotaryTable
 
-MAX_DEPTH = 8  # each depth takes a pass of its own, and heads are trained on far fewer
+MAX_DEPTH = 8  # each depth takes a forward pass of its own, and heads are trained on far fewer
 _ROTARY_KEYS = ("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters")
 
 

@@ -72,14 +72,14 @@ class Eagle(LearnedHead):
         config |= {"architectures": ["LlamaForCausalLM"], "bias": False}
         return config, tensors | {"fc.weight": random_weight(width, 2 * width)}
 
-    def start_training(self, target: Target, feature_sizes: Tensor, final_sizes: Tensor) -> None:
+    def start_training(self, target: Target, aux_sizes: Tensor, final_sizes: Tensor) -> None:
         """With no norm at either end, its states have the sizes of the target's."""
-        super().start_training(target, feature_sizes, final_sizes)
+        super().start_training(target, aux_sizes, final_sizes)
         [layer] = self.layers
         assert isinstance(layer, DecoderLayer)
-        input_sizes = torch.cat([target.embedding.float().std().expand_as(feature_sizes), feature_sizes])
-        scale_weight(self.fc, feature_sizes[:, None] / input_sizes)
+        input_sizes = torch.cat([target.embedding.float().std().expand_as(aux_sizes), aux_sizes])
+        scale_weight(self.fc, aux_sizes[:, None] / input_sizes)
         for reader in (layer.query, layer.key, layer.value):
-            scale_weight(reader, 1 / feature_sizes)
+            scale_weight(reader, 1 / aux_sizes)
         for writer in (layer.out, layer.down):
-            scale_weight(writer, feature_sizes[:, None])
+            scale_weight(writer, aux_sizes[:, None])

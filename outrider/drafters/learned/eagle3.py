@@ -55,15 +55,15 @@ class Eagle3(LearnedHead):
             target.expect("vocabulary size", decoder.get("vocab_size"), target.vocab_size)
         self.state_width = width
         self.embedding = embedding_layer(weights, "embed_tokens", width, target)
-        self.features_norm = weights.norm_if_any("input_norm", self.feature_width, eps)
-        self.tap_norms = nn.ModuleList(
+        self.aux_norm = weights.norm_if_any("input_norm", self.aux_width, eps)
+        self.aux_layer_norms = nn.ModuleList(
             weights.norm(f"fc_norm.{index}", target.hidden_size, eps) for index in range(weights.count("fc_norm.{}"))
         )
         self.fc: nn.Module = nn.Identity()
         if aux_layer_ids == (FINAL,):
             weights.take_any("fc.weight", None, None)
         else:
-            self.fc = weights.linear("fc", width, self.feature_width)
+            self.fc = weights.linear("fc", width, self.aux_width)
         self.token_norm = weights.norm("layers.0.input_layernorm", width, eps)
         self.state_norm = weights.norm("layers.0.hidden_norm", width, eps)
         self.layer = DecoderLayer(shape, weights, 0, 2 * width, self.context)
@@ -88,12 +88,12 @@ class Eagle3(LearnedHead):
     def output(self, stage: int) -> nn.Module:
         return self.lm_head
 
-    def _combine(self, features: Tensor) -> Tensor:
-        features = self.features_norm(features)
-        if self.tap_norms:
-            parts = zip(self.tap_norms, features.chunk(len(self.tap_norms), dim=1), strict=True)
-            features = torch.cat([norm(part) for norm, part in parts], dim=1)
-        return self.fc(features)
+    def _combine(self, aux_states: Tensor) -> Tensor:
+        aux_states = self.aux_norm(aux_states)
+        if self.aux_layer_norms:
+            parts = zip(self.aux_layer_norms, aux_states.chunk(len(self.aux_layer_norms), dim=1), strict=True)
+            aux_states = torch.cat([norm(part) for norm, part in parts], dim=1)
+        return self.fc(aux_states)
 
     @staticmethod
     def untrained(target: Target, common_tokens: Tensor) -> tuple[Config, Tensors]:
@@ -109,9 +109,9 @@ class Eagle3(LearnedHead):
         tensors |= {"fc.weight": random_weight(width, 3 * width), "lm_head.weight": target.output[common_tokens]}
         return config, tensors | {"d2t": common_tokens - torch.arange(len(common_tokens))}
 
-    def start_training(self, target: Target, feature_sizes: Tensor, final_sizes: Tensor) -> None:
-        super().start_training(target, feature_sizes, final_sizes)
-        scale_weight(self.fc, 1 / feature_sizes)
+    def start_training(self, target: Target, aux_sizes: Tensor, final_sizes: Tensor) -> None:
+        super().start_training(target, aux_sizes, final_sizes)
+        scale_weight(self.fc, 1 / aux_sizes)
         scale_weight(self.final_norm, final_sizes)
 
     def trained(self) -> Tensors:

@@ -1,4 +1,4 @@
-"""Tells from a checkpoint which kind of head it is, if any, and loads it for a target."""
+"""Tells from a checkpoint which kind of draft head it is, if any, and loads it for a target."""
 
 import contextlib
 from collections.abc import Iterator

@@ -71,8 +71,8 @@ class Medusa(LearnedHead):
             tensors |= {f"{name}.weight": torch.zeros(width, width), f"{name}.bias": torch.zeros(width)}
         return config, tensors
 
-    def start_training(self, target: Target, feature_sizes: Tensor, final_sizes: Tensor) -> None:
-        super().start_training(target, feature_sizes, final_sizes)
+    def start_training(self, target: Target, aux_sizes: Tensor, final_sizes: Tensor) -> None:
+        super().start_training(target, aux_sizes, final_sizes)
         for block in self.blocks:
             for layer in block.children():
-                scale_weight(layer, feature_sizes[:, None] / feature_sizes)
+                scale_weight(layer, aux_sizes[:, None] / aux_sizes)

@@ -75,14 +75,14 @@ class MlpSpeculator(LearnedHead):
         tensors |= {"ln.0.weight": torch.ones(width), "ln.0.bias": torch.zeros(width)}
         return config, tensors | {f"proj.{stage}.weight": random_weight(width, width) for stage in range(2)}
 
-    def start_training(self, target: Target, feature_sizes: Tensor, final_sizes: Tensor) -> None:
-        super().start_training(target, feature_sizes, final_sizes)
+    def start_training(self, target: Target, aux_sizes: Tensor, final_sizes: Tensor) -> None:
+        super().start_training(target, aux_sizes, final_sizes)
         width = self.state_width
         self.after_embedding, self.before_output = (linear_of(random_weight(width, width)) for _ in range(2))
         nn.ModuleList([self.after_embedding, self.before_output]).requires_grad_()
-        scale_weight(self.projections[0], 1 / feature_sizes)
+        scale_weight(self.projections[0], 1 / aux_sizes)
         scale_weight(self.after_embedding, 1 / (self.token_share * target.embedding.float().std()))
-        scale_weight(self.before_output, feature_sizes[:, None])
+        scale_weight(self.before_output, aux_sizes[:, None])
 
     def trained(self) -> Tensors:
         tensors = super().trained()

@@ -1,4 +1,4 @@
-"""What a head borrows from its target, and the checks that it was made for that target."""
+"""What a draft head borrows from its target, and the checks that it was made for that target."""
 
 import functools
 import re

@@ -19,18 +19,18 @@ def seqs(draw):
 
 
 @given(st.sampled_from([PAGED, SLOTTED]), st.lists(seqs(), max_size=9))
-def test_every_row_runs_once_in_order_in_a_shape_that_gives_its_logits(shapes, step):
-    rows, outputs = {id(seq): [] for seq in step}, {}
+def test_every_token_runs_once_in_order_in_a_shape_that_gives_its_logits(shapes, step):
+    covered, outputs = {id(seq): [] for seq in step}, {}
     for shape, pieces in Buckets(shapes).passes(step):
         assert shape in shapes and len({id(piece.seq) for piece in pieces}) == len(pieces) <= shape.batch
         for piece in pieces:
-            assert len(piece.rows) <= shape.rows and piece.slots.stop <= shape.context
-            rows[id(piece.seq)] += piece.rows
-            for row, place in piece.logits_indices():
-                assert not shape.last_only or row == len(piece.rows) - 1
-                outputs[place] = id(piece.seq), piece.rows[row]
-    assert rows == {id(seq): list(range(len(seq.tokens))) for seq in step}
-    assert outputs == dict(enumerate((id(seq), row) for seq in step for row in seq.logits_indices))
+            assert len(piece.indices) <= shape.tokens and piece.slots.stop <= shape.context
+            covered[id(piece.seq)] += piece.indices
+            for index, row in piece.logits_indices():
+                assert not shape.last_only or index == len(piece.indices) - 1
+                outputs[row] = id(piece.seq), piece.indices[index]
+    assert covered == {id(seq): list(range(len(seq.tokens))) for seq in step}
+    assert outputs == dict(enumerate((id(seq), index) for seq in step for index in seq.logits_indices))
 
 
 def shapes_for(shapes, *sizes):

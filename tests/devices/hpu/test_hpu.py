@@ -57,8 +57,8 @@ def test_nothing_is_built_after_warm_up_and_replies_are_the_cpus(tiny_model, car
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma2", "gemma3_text", "phi3", "opt", "gpt2"])
-def test_a_chunked_batch_has_the_stock_logits_and_reaches_the_host_in_one_copy(tiny_model, card, family):
-    runner, stock = (
+def test_a_chunked_batch_has_the_hf_logits_and_reaches_the_host_in_one_copy(tiny_model, card, family):
+    runner, hf_model = (
         runner_of(tiny_model(family), FEW_BUCKETS | {"batch_buckets": [2]}),
         load_hf_model(tiny_model(family)),
     )
@@ -67,23 +67,23 @@ def test_a_chunked_batch_has_the_stock_logits_and_reaches_the_host_in_one_copy(t
         [SequenceInput(TEXT[:5], 0, [1], [4]), SequenceInput(TEXT[5:], 0, [3, 0, 2], range(20, 35))]
     )
     assert card.copies_to_host.total() == before + 1
-    expected = torch.cat([hf_logits(stock, TEXT[:5])[4:], hf_logits(stock, TEXT[5:])[20:]])
+    expected = torch.cat([hf_logits(hf_model, TEXT[:5])[4:], hf_logits(hf_model, TEXT[5:])[20:]])
     np.testing.assert_allclose(logits, expected, atol=1e-4)
 
 
 def test_a_tree_wider_than_a_shape_is_scored_within_its_window_and_compacted(tiny_model):
-    runner, stock = runner_of(tiny_model("mistral")), load_hf_model(tiny_model("mistral"))
+    runner, hf_model = runner_of(tiny_model("mistral")), load_hf_model(tiny_model("mistral"))
     trunk, blocks = TEXT[:6], [0, 1, 2, 3, 4]
     # Two chains in turn, so that slots and positions differ, and with more moves than one call makes.
-    guesses, parents = [*TEXT[6:], *TEXT[:22]], [5, 5, *range(6, 60)]
-    logits = runner.forward([SequenceInput(trunk + guesses, 0, blocks, range(7, 62, 2), parents)])
-    np.testing.assert_allclose(logits, hf_logits(stock, trunk + guesses[1::2])[6:], atol=1e-4)
+    draft_tokens, parents = [*TEXT[6:], *TEXT[:22]], [5, 5, *range(6, 60)]
+    logits = runner.forward([SequenceInput(trunk + draft_tokens, 0, blocks, range(7, 62, 2), parents)])
+    np.testing.assert_allclose(logits, hf_logits(hf_model, trunk + draft_tokens[1::2])[6:], atol=1e-4)
     by_way_of_a_spare_slot = [
         (7 + 2 * index, 70) if first else (70, 6 + index) for index in range(28) for first in (1, 0)
     ]
     runner.move([(0, 70), *by_way_of_a_spare_slot])
     logits = runner.forward([SequenceInput([9], 34, blocks, [0])])
-    np.testing.assert_allclose(logits, hf_logits(stock, [*trunk, *guesses[1::2], 9])[-1:], atol=1e-4)
+    np.testing.assert_allclose(logits, hf_logits(hf_model, [*trunk, *draft_tokens[1::2], 9])[-1:], atol=1e-4)
 
 
 def test_a_16_bit_checkpoint_runs_in_its_own_precision_unless_float32_is_named(tiny_model):
@@ -95,7 +95,7 @@ def test_a_16_bit_checkpoint_runs_in_its_own_precision_unless_float32_is_named(t
         assert least <= np.abs(runner.forward([SequenceInput(TEXT, 0, [0, 1, 2], range(40))]) - expected).max() < most
 
 
-def test_rotary_angles_that_stock_chooses_by_the_positions_are_fixed(tiny_model):
+def test_rotary_angles_that_hf_chooses_by_the_positions_are_fixed(tiny_model):
     folder = tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     logits = runner_of(folder).forward([SequenceInput(TEXT, 0, [0, 1, 2], range(40))])
     np.testing.assert_allclose(logits, hf_logits(load_hf_model(folder), TEXT), atol=1e-4)
@@ -118,7 +118,7 @@ def test_what_cannot_work_is_refused_by_name(tiny_model, family, fields, reason)
 
 
 @pytest.mark.parametrize("family", ["smollm3", "moshi", "cohere2", "gemma3"])
-def test_windows_scales_and_caps_are_those_of_stock(tiny_model, family):
+def test_windows_scales_and_caps_are_those_of_hf(tiny_model, family):
     folder = tiny_model(family, **EASILY_MISTAKEN[family])
     logits = runner_of(folder).forward([SequenceInput(TEXT, 0, range(5), range(40))])
     np.testing.assert_allclose(logits, hf_logits(load_hf_model(folder), TEXT), atol=1e-4)

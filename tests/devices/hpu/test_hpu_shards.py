@@ -17,7 +17,7 @@ PARAMS = [greedy(max_tokens=16), greedy(max_tokens=16, logit_bias={5: 100, 6: 10
 @pytest.fixture(autouse=True)
 def _two_cards(monkeypatch):
     monkeypatch.setenv("HABANA_VISIBLE_MODULES", "4,5")
-    monkeypatch.setenv("HLS_MODULE_ID", "5")  # left by someone else, and inherited by the follower
+    monkeypatch.setenv("HLS_MODULE_ID", "5")  # left by someone else, and inherited by rank 1
     monkeypatch.setenv("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
     monkeypatch.setenv("HCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -60,7 +60,7 @@ def test_hpu_graphs_are_refused_without_lazy_collectives(tiny_model, monkeypatch
         on_gaudi(tiny_model(), 2)
 
 
-def test_a_process_that_holds_another_card_cannot_lead(card):
+def test_a_process_that_holds_another_card_cannot_be_rank_0(card):
     card.acquire()
     with pytest.raises(ConfigError, match="not yet taken a Gaudi card"):
         Bridge().join(None, 0, 2)

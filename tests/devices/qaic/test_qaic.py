@@ -65,7 +65,7 @@ def test_more_requests_than_slots_get_the_cpus_replies_from_one_shared_device(
         expected = outputs_of(llm, prompts, params)
     model = {"lookup": None, "gpt2": tiny_model("gpt2"), "blurred": tiny_model(noise=0.1)}[drafter]
     roles = {"scorer": {"device_options": SMALL | {"num_cores": 10}}, "speculative_config": {"model": model}}
-    if model:  # with fewer slots than the target, so that some requests go without its guesses
+    if model:  # with fewer slots than the target, so that some requests go without its draft tokens
         roles["proposer"] = {"device_options": SMALL | {"num_cores": 6, "full_batch_size": 2}}
     with cheap_drafts(), local(tiny_model(), device="qaic", max_model_len=64, **roles) as llm:
         assert +runtime.busy_cores == {2: 16 if model else 10}
@@ -80,7 +80,7 @@ def test_all_slots_decode_in_one_run_of_the_shortest_draft_length_that_fits(tiny
     with scripted(tiny_model(), follow(expected), 9, device="qaic", scorer={"device_options": SMALL}) as llm:
         runtime.runs.clear()
         assert outputs_of(llm, [prompt] * 3, params) == [expected] * 3
-    # The prompts, then four guesses though nine are allowed, then the three that the limit leaves.
+    # The prompts, then four draft tokens though nine are allowed, then the three that the limit leaves.
     assert runtime.runs == [(3, 5)] * 3
     with scripted(tiny_model(), follow(expected), 1, device="qaic", scorer={"device_options": SMALL}) as llm:
         runtime.runs.clear()
@@ -89,15 +89,15 @@ def test_all_slots_decode_in_one_run_of_the_shortest_draft_length_that_fits(tiny
 
 
 @pytest.mark.parametrize("options", [{"draft_lengths": [3], "num_devices": 2}, {"full_batch_size": 1}])
-def test_chunks_and_a_rollback_give_the_stock_logits(tiny_model, runtime, options):
-    stock = load_hf_model(tiny_model("qwen3"))
+def test_chunks_and_a_rollback_give_the_hf_logits(tiny_model, runtime, options):
+    hf_model = load_hf_model(tiny_model("qwen3"))
     with runner_of(tiny_model("qwen3"), options) as runner:
         assert len(+runtime.busy_cores) == options.get("num_devices", 1)
         slot = [runner.num_blocks - 1]
         logits = runner.forward([SequenceInput(TEXT, 0, slot, range(33, 40))])
-        np.testing.assert_allclose(logits, hf_logits(stock, TEXT)[33:], atol=1e-4)
+        np.testing.assert_allclose(logits, hf_logits(hf_model, TEXT)[33:], atol=1e-4)
         logits = runner.forward([SequenceInput([7, 8], 35, slot, [0, 1])])
-        np.testing.assert_allclose(logits, hf_logits(stock, [*TEXT[:35], 7, 8])[35:], atol=1e-4)
+        np.testing.assert_allclose(logits, hf_logits(hf_model, [*TEXT[:35], 7, 8])[35:], atol=1e-4)
 
 
 def test_a_program_is_compiled_once_and_again_for_other_weights_or_options(tmp_path, monkeypatch):
@@ -155,18 +155,18 @@ def test_a_program_whose_shapes_disagree_is_refused_and_gives_its_device_back(ti
 
     with monkeypatch.context() as patch:
         patch.setattr(runtime.QAICInferenceSession, "_extend", forgetful)
-        with pytest.raises(ConfigError, match="differ from a prompt pass"), runner_of(tiny_model()):
+        with pytest.raises(ConfigError, match="differ from the prefill"), runner_of(tiny_model()):
             pass
     with runner_of(tiny_model()):
         assert +runtime.busy_cores == {0: 16}
 
 
-def test_a_program_that_differs_from_stock_is_refused_even_from_the_cache(tiny_model, runtime, monkeypatch):
+def test_a_program_that_differs_from_hf_is_refused_even_from_the_cache(tiny_model, runtime, monkeypatch):
     with runner_of(tiny_model()):
         pass
     run = sdk.Program.run
     monkeypatch.setattr(sdk.Program, "run", lambda *arguments: 0.95 * run(*arguments))
-    with pytest.raises(ConfigError, match="differ from the stock forward"), runner_of(tiny_model()):
+    with pytest.raises(ConfigError, match="differ from the reference"), runner_of(tiny_model()):
         pass
 
 

@@ -35,7 +35,7 @@ def test_each_layout_is_found_and_follows_its_equations_in_trees_across_rejectio
 
 @pytest.mark.parametrize("method", ["medusa", "eagle3"])
 @pytest.mark.parametrize("family", ["gpt2", "mixtral", "jamba", "granitemoehybrid"])
-def test_fused_and_stock_passes_of_any_kind_of_model_give_its_hidden_states(tiny_model, tmp_path, family, method):
+def test_fused_and_hf_passes_of_any_kind_of_model_give_its_hidden_states(tiny_model, tmp_path, family, method):
     target = tiny_model(family)
     head = publish(tmp_path, target, method)
     _, status = draft_and_check(target, head, method, PROMPTS, favouring(max_tokens=8), max_num_batched_tokens=16)
@@ -74,12 +74,12 @@ def test_prompts_that_differ_only_in_their_first_token_share_nothing(model, tmp_
     draft_and_check(model, head, "eagle", [ids([2, *rest]), ids([3, *rest])], favouring(max_tokens=4), max_num_seqs=1)
 
 
-def test_long_prompts_come_in_parts_and_little_waits_unread(model, tmp_path):
+def test_long_prompts_come_in_parts_and_little_is_held_uncomputed(model, tmp_path):
     add, held = ReceivedHiddenStates.add, {}
 
-    def measuring(rows, *arguments):
-        add(rows, *arguments)
-        held[rows] = rows.end - rows.start
+    def measuring(received, *arguments):
+        add(received, *arguments)
+        held[received] = received.end - received.start
         assert sum(each.end - each.start for each in held) <= 40 + 3 * 4
 
     with (
@@ -92,7 +92,7 @@ def test_long_prompts_come_in_parts_and_little_waits_unread(model, tmp_path):
     assert len(seen[0][0]) > 61 and len({tokens[0] for tokens, _, _ in seen}) == 3
 
 
-def test_features_that_cannot_be_read_cost_only_speed(model, tmp_path):
+def test_hidden_states_that_cannot_be_read_cost_only_speed(model, tmp_path):
     read, faults = HiddenStateCache.read, [RuntimeError("out of memory")] * 2
 
     def failing_twice(store, addresses):
@@ -105,7 +105,7 @@ def test_features_that_cannot_be_read_cost_only_speed(model, tmp_path):
     assert not faults
 
 
-def test_the_ratio_rule_never_reads_the_features_of_a_rejected_guess(model, tmp_path):
+def test_the_ratio_rule_never_reads_the_hidden_states_of_a_rejected_draft_token(model, tmp_path):
     head, params = publish(tmp_path, model, "eagle3"), favouring(seed=None, max_tokens=20)
     drafting = CHAINS | {"model": head.folder, "method": "eagle3", "acceptance": "ratio"}
     with observed() as seen, local(model, speculative_config=drafting) as llm:
@@ -114,7 +114,7 @@ def test_the_ratio_rule_never_reads_the_features_of_a_rejected_guess(model, tmp_
 
 
 @pytest.mark.parametrize("fault", ["late", "lost"])
-def test_features_may_come_after_the_call_or_never(model, tmp_path, fault):
+def test_hidden_states_may_come_after_the_call_or_never(model, tmp_path, fault):
     send, timers = Host._send, []
 
     def unreliably(host, sender, to, message):
@@ -133,7 +133,7 @@ def test_features_may_come_after_the_call_or_never(model, tmp_path, fault):
     assert (len(seen[0][0]) == 38) == (fault == "late")
 
 
-def test_no_features_outlive_their_request(model, tmp_path):
+def test_no_hidden_states_outlive_their_request(model, tmp_path):
     drafting = CHAINS | {"model": publish(tmp_path, model, "eagle3").folder}
     with local(model, speculative_config=drafting) as llm:
         replies(llm, PROMPTS, [SamplingParams(max_tokens=1), favouring()])

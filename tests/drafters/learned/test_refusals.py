@@ -61,7 +61,7 @@ def test_a_method_that_contradicts_the_checkpoint(tiny_model, tmp_path, method, 
         (lambda tensors: tensors.pop("norm.weight"), "lacks the tensor norm.weight"),
         (lambda tensors: tensors.update({"midlayer.q_norm.weight": torch.ones(3)}), "q_norm.weight, which is no part"),
         (lambda tensors: tensors.update({"fc.weight": torch.ones(72, 5)}), r"fc.weight has the shape \[72, 5\]"),
-        (lambda tensors: tensors["d2t"].add_(100), "guesses token 399"),
+        (lambda tensors: tensors["d2t"].add_(100), "proposes token 399"),
     ],
 )
 def test_wrong_tensors(tiny_model, tmp_path, change, reason):

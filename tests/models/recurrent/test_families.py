@@ -42,16 +42,16 @@ def _four_blocks_for_the_target(_runner, spec, *_):
     return 64 if spec.quantization else 4
 
 
-def test_greedy_tokens_and_logprobs_equal_stock(tiny_model, family, plain):
-    stock, prompt = load_hf_model(tiny_model(family)), PROMPTS[-1]
+def test_greedy_tokens_and_logprobs_equal_hf(tiny_model, family, plain):
+    hf_model, prompt = load_hf_model(tiny_model(family)), PROMPTS[-1]
     [reply] = ask(plain, [prompt])[0].outputs
     tokens = list(reply.token_ids)
-    assert tokens == stock_greedy(stock, prompt, 12)
-    expected = hf_logits(stock, prompt + tokens)[len(prompt) - 1 :].log_softmax(-1)
+    assert tokens == stock_greedy(hf_model, prompt, 12)
+    expected = hf_logits(hf_model, prompt + tokens)[len(prompt) - 1 :].log_softmax(-1)
     for token, ours, theirs in zip(tokens, reply.logprobs, expected, strict=False):
         assert ours[token].logprob == pytest.approx(theirs[token].item(), abs=5e-4)
     # Beyond the reach of the convolutions, the context still matters.
-    other = hf_logits(stock, random_tokens(48, seed=9) + prompt[48:])[-1].log_softmax(-1)
+    other = hf_logits(hf_model, random_tokens(48, seed=9) + prompt[48:])[-1].log_softmax(-1)
     assert not torch.allclose(other, expected[0], atol=0.02)
 
 

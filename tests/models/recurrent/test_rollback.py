@@ -18,7 +18,7 @@ from tests.support.replies import ask, bits
 from tests.support.tiny import RECURRENT_FAMILIES, VOCAB_SIZE, hf_logits, load_hf_model
 
 TEXT = random_tokens(30)
-NUM_GUESSES = 4
+NUM_DRAFT_TOKENS = 4
 
 
 @pytest.fixture(scope="module", params=RECURRENT_FAMILIES)
@@ -32,9 +32,9 @@ def seq(slot, tokens, first, position=None, verified=None):
     return SequenceInput(tokens, first, [slot], range(len(tokens)), state=state)
 
 
-def test_each_request_of_a_batch_keeps_its_own_number_of_guesses(runner):
-    counts, plain = range(NUM_GUESSES + 1), NUM_GUESSES + 1
-    runner.forward([seq(kept, TEXT[: 10 + kept] + [9] * (NUM_GUESSES - kept), 0, verified=10) for kept in counts])
+def test_each_request_of_a_batch_keeps_its_own_number_of_draft_tokens(runner):
+    counts, plain = range(NUM_DRAFT_TOKENS + 1), NUM_DRAFT_TOKENS + 1
+    runner.forward([seq(kept, TEXT[: 10 + kept] + [9] * (NUM_DRAFT_TOKENS - kept), 0, verified=10) for kept in counts])
     logits = runner.forward([seq(kept, [TEXT[10 + kept]], 10 + kept, position=10) for kept in counts]).copy()
     for kept in counts:
         assert np.array_equal(logits[kept], runner.forward([seq(plain, TEXT[: 11 + kept], 0)])[-1])
@@ -60,28 +60,28 @@ def test_chunks_change_no_bit(runner, cuts):
         ("jamba", {"dtype": "bfloat16"}),
     ],
 )
-def test_variants_equal_stock(tiny_model, family, options):
+def test_variants_equal_hf(tiny_model, family, options):
     folder = tiny_model(family, **options)
     runner = load_runner(ModelSpec(Checkpoint(folder), dtype="float32", max_model_len=64, num_threads=1))
     np.testing.assert_allclose(runner.forward([seq(0, TEXT, 0)]), hf_logits(load_hf_model(folder), TEXT), atol=5e-4)
 
 
 class Scripted(Drafter):
-    """Knows the reply. In turn it guesses it all, nothing, and each shorter part of it followed by mistakes."""
+    """Knows the reply. In turn it proposes it all, nothing, and each shorter part of it followed by mistakes."""
 
     name = "scripted"
 
     def __init__(self, text):
         self._text = text
-        self._script = itertools.cycle([NUM_GUESSES, None, *range(NUM_GUESSES)])
+        self._script = itertools.cycle([NUM_DRAFT_TOKENS, None, *range(NUM_DRAFT_TOKENS)])
 
-    def propose(self, places):
-        [(stream, path)] = places
+    def propose(self, nodes):
+        [(request, path)] = nodes
         if not path:
             self._num_right = next(self._script)
         if self._num_right is None:
             return [[]]
-        token = self._text[len(stream.tokens) + len(path)]
+        token = self._text[len(request.tokens) + len(path)]
         return [[DraftToken((token + (len(path) >= self._num_right)) % VOCAB_SIZE, 0.9)]]
 
 
@@ -91,11 +91,11 @@ def test_full_empty_and_partly_wrong_drafts_in_turn(tiny_model, monkeypatch, fam
         expected = bits(ask(llm, [TEXT], max_tokens=100))
     monkeypatch.setattr("outrider.actors.proposer.create_drafters", lambda *_: [Scripted(TEXT + expected[0][0])])
     with local(
-        tiny_model(family), speculative_config={"adaptive": False, "num_speculative_tokens": NUM_GUESSES}
+        tiny_model(family), speculative_config={"adaptive": False, "num_speculative_tokens": NUM_DRAFT_TOKENS}
     ) as llm:
         assert bits(ask(llm, [TEXT], max_tokens=100)) == expected
         accepted = llm.status()["speculation"]["accepted_by_position"]
-    assert len(set(accepted)) == NUM_GUESSES
+    assert len(set(accepted)) == NUM_DRAFT_TOKENS
 
 
 @pytest.mark.parametrize(("target", "drafter"), [("llama", "mamba2"), ("mamba2", "llama")])
@@ -112,13 +112,13 @@ def test_a_recurrent_drafter_rolls_back_exactly_and_answers_one_branch(runner):
     drafter = DraftModel(runner)
     drafter._target_vocab_size = VOCAB_SIZE
 
-    def stream(key, tokens):
+    def request(key, tokens):
         made = DraftRequestState(key, NewRequestData(SamplingSpec(), 10))
         made.apply(RequestUpdate(key, tokens))
         return made
 
     for kept in range(4):
-        rolled, fresh = stream(1, TEXT[:10]), stream(2, TEXT[: 10 + kept] + [8] * bool(kept))
+        rolled, fresh = request(1, TEXT[:10]), request(2, TEXT[: 10 + kept] + [8] * bool(kept))
         for depth in range(4):
             path = tuple(TEXT[10 : 10 + depth])
             siblings = [(rolled, (*path[:-1], 7))] if path else []

@@ -8,12 +8,12 @@ from outrider.models.batch import FlatBatch, SequenceInput
 from outrider.models.recurrence import Recurrence
 from outrider.protocol.messages import StateUpdate
 
-ROWS = 5
+NUM_TOKENS = 5
 VIEWS = {
-    "slice": lambda width: torch.randn(ROWS, width + 9)[:, 3 : 3 + width],
-    "transposed": lambda width: torch.randn(width, ROWS).T,
-    "every other": lambda width: torch.randn(2 * ROWS, 2 * width)[::2, ::2],
-    "repeated": lambda width: torch.randn(1, width).expand(ROWS, width),
+    "slice": lambda width: torch.randn(NUM_TOKENS, width + 9)[:, 3 : 3 + width],
+    "transposed": lambda width: torch.randn(width, NUM_TOKENS).T,
+    "every other": lambda width: torch.randn(2 * NUM_TOKENS, 2 * width)[::2, ::2],
+    "repeated": lambda width: torch.randn(1, width).expand(NUM_TOKENS, width),
 }
 # Parameters of a channel, depth, input width, heads and groups, for 36 channels.
 SHAPES = {
@@ -50,6 +50,6 @@ def test_scan_and_its_replay(view, kind):
         states.begin(FlatBatch([SequenceInput([0] * len(rows), first, [], (), state=use)]))
         return states.scan(0, rows)
 
-    expected = scan(x.contiguous(), 0, StateUpdate(None, 0, 0, ROWS))
+    expected = scan(x.contiguous(), 0, StateUpdate(None, 0, 0, NUM_TOKENS))
     assert not x.is_contiguous() and torch.equal(scan(x, 0, StateUpdate(None, 0, 0, 1)), expected)
-    assert torch.equal(scan(x[3:], 3, StateUpdate(0, 1, 0, ROWS)), expected[3:])
+    assert torch.equal(scan(x[3:], 3, StateUpdate(0, 1, 0, NUM_TOKENS)), expected[3:])

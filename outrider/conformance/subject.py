@@ -188,9 +188,6 @@ def _expect_logprobs(logprobs: TokenLogprobs, logits: torch.Tensor, count: int, 
     expected = logits.log_softmax(0)
     expect(len(logprobs) >= max(1, count), f"there are {len(logprobs)} logprobs where {count} were asked for")
     for token, entry in logprobs.items():
-        distance = max(abs(entry.logprob - float(value)) for value in (expected[token], _ranked(expected, entry.rank)))
+        at_rank = expected.topk(entry.rank).values[-1]
+        distance = max(abs(entry.logprob - float(value)) for value in (expected[token], at_rank))
         expect(distance <= tolerance, f"a logprob or its rank is {distance:.2g} from that of the HF model")
-
-
-def _ranked(values: torch.Tensor, rank: int) -> torch.Tensor:
-    return values.topk(rank).values[-1]

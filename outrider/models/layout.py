@@ -44,21 +44,27 @@ class DecoderLayout:
         return parts
 
 
+def _mixer_layer(norm: nn.Module, mixer: Any) -> LayerLayout:
+    return LayerLayout(norm, qkv=(mixer.original.in_proj,), attention_out=mixer.original.out_proj, mixer=mixer)
+
+
+def _layer(layer: Any, mlp_norm: nn.Module, up: tuple[Any, ...], activation: Any, down: Any) -> LayerLayout:
+    """Attention or a recurrent mixer, then an MLP."""
+    if attention := getattr(layer, "self_attn", None):
+        qkv = (attention.q_proj, attention.k_proj, attention.v_proj)
+        query_norm, key_norm = getattr(attention, "q_norm", None), getattr(attention, "k_norm", None)
+        mixing = LayerLayout(layer.input_layernorm, qkv, attention.o_proj, query_norm=query_norm, key_norm=key_norm)
+    else:
+        mixing = _mixer_layer(layer.input_layernorm, layer.mamba)
+    return replace(mixing, mlp_norm=mlp_norm, up=up, activation=activation, down=down)
+
+
+def _gated_layer(layer: Any, mlp_norm: nn.Module, mlp: Any) -> LayerLayout:
+    return _layer(layer, mlp_norm, up=(mlp.gate_proj, mlp.up_proj), activation=mlp.act_fn, down=mlp.down_proj)
+
+
 def _llama(decoder: Any, lm_head: nn.Module) -> DecoderLayout:
-    layers = [
-        LayerLayout(
-            attention_norm=layer.input_layernorm,
-            qkv=(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj),
-            query_norm=getattr(layer.self_attn, "q_norm", None),
-            key_norm=getattr(layer.self_attn, "k_norm", None),
-            attention_out=layer.self_attn.o_proj,
-            mlp_norm=layer.post_attention_layernorm,
-            up=(layer.mlp.gate_proj, layer.mlp.up_proj),
-            activation=layer.mlp.act_fn,
-            down=layer.mlp.down_proj,
-        )
-        for layer in decoder.layers
-    ]
+    layers = [_gated_layer(layer, layer.post_attention_layernorm, layer.mlp) for layer in decoder.layers]
     rotations = decoder.rotary_emb.table()
     return DecoderLayout(lambda tokens, _: decoder.embed_tokens(tokens), rotations, layers, decoder.norm, lm_head)
 
@@ -79,29 +85,13 @@ def _gpt2(decoder: Any, lm_head: nn.Module) -> DecoderLayout:
     return DecoderLayout(lambda tokens, at: decoder.wte(tokens) + decoder.wpe(at), None, layers, decoder.ln_f, lm_head)
 
 
-def _mixer_layer(norm: nn.Module, mixer: Any) -> LayerLayout:
-    return LayerLayout(norm, (mixer.original.in_proj,), mixer.original.out_proj, mixer=mixer)
-
-
 def _mamba2(decoder: Any, lm_head: nn.Module) -> DecoderLayout:
     layers = [_mixer_layer(layer.norm, layer.mixer) for layer in decoder.layers]
     return DecoderLayout(lambda tokens, _: decoder.embeddings(tokens), None, layers, decoder.norm_f, lm_head)
 
 
-def _hybrid_layer(layer: Any, mlp_norm: nn.Module, up: tuple[Any, ...], activation: Any, down: Any) -> LayerLayout:
-    if attention := getattr(layer, "self_attn", None):
-        qkv = (attention.q_proj, attention.k_proj, attention.v_proj)
-        mixing = LayerLayout(layer.input_layernorm, qkv, attention.o_proj)
-    else:
-        mixing = _mixer_layer(layer.input_layernorm, layer.mamba)
-    return replace(mixing, mlp_norm=mlp_norm, up=up, activation=activation, down=down)
-
-
 def _bamba(decoder: Any, lm_head: nn.Module) -> DecoderLayout:
-    layers = []
-    for layer in decoder.layers:
-        mlp, norm = layer.feed_forward, layer.pre_ff_layernorm
-        layers.append(_hybrid_layer(layer, norm, (mlp.gate_proj, mlp.up_proj), mlp.act_fn, mlp.down_proj))
+    layers = [_gated_layer(layer, layer.pre_ff_layernorm, layer.feed_forward) for layer in decoder.layers]
     rotations = decoder.rotary_emb.table()
     return DecoderLayout(
         lambda tokens, _: decoder.embed_tokens(tokens), rotations, layers, decoder.final_layernorm, lm_head
@@ -115,7 +105,7 @@ def _granite_hybrid(decoder: Any, lm_head: nn.Module) -> DecoderLayout | None:
     layers = []
     for layer in decoder.layers:
         mlp, norm = layer.shared_mlp, layer.post_attention_layernorm
-        layers.append(_hybrid_layer(layer, norm, (mlp.input_linear,), mlp.activation, mlp.output_linear))
+        layers.append(_layer(layer, norm, (mlp.input_linear,), mlp.activation, mlp.output_linear))
     return DecoderLayout(
         embed=lambda tokens, _: decoder.embed_tokens(tokens) * config.embedding_multiplier,
         rotations=decoder.rotary_emb.table() if decoder.rotary_emb else None,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from outrider.errors import ConfigError
 from outrider.models.collectives import TPGroup
+from outrider.models.swapping import linear_of
 
 _BY_OUTPUTS = {"colwise", "colwise_gather_output"}
 _BY_INPUTS = {"rowwise", "rowwise_split_input"}
@@ -49,24 +50,16 @@ def _parts(width: int, tp_size: int) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise(width * rank // tp_size for rank in range(tp_size + 1))]
 
 
-def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight = nn.Parameter(weight, requires_grad=False)
-    if bias is not None:
-        layer.bias = nn.Parameter(bias, requires_grad=False)
-    return layer
-
-
 def _cut_outputs(layer: nn.Linear, style: str, group: TPGroup) -> nn.Module:
     parts = _parts(layer.out_features, group.size)
     own = parts[group.rank]
-    part = _linear(layer.weight[own], None if layer.bias is None else layer.bias[own])
+    part = linear_of(layer.weight[own], None if layer.bias is None else layer.bias[own])
     return part if style == "colwise" else _Joined(part, [each.stop - each.start for each in parts], group)
 
 
 def _cut_inputs(layer: nn.Linear, style: str, group: TPGroup) -> nn.Module:
     own = _parts(layer.in_features, group.size)[group.rank]
-    part = _linear(layer.weight[:, own], layer.bias if group.rank == 0 else None)
+    part = linear_of(layer.weight[:, own], layer.bias if group.rank == 0 else None)
     return _Summed(part, slice(None) if style == "rowwise" else own, group)
 
 

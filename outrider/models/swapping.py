@@ -21,6 +21,14 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias, requires_grad=False)
+    return layer
+
+
 def swap_modules(parent: nn.Module, backend: Backend, max_positions: int) -> None:
     for name, child in parent.named_children():
         replacement = _replacement(child, backend, max_positions)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from outrider.devices.buckets import Piece, Shape, padded
-from outrider.models.batch import collapse_moves
 
 
 class PassInputs(NamedTuple):
@@ -44,8 +43,3 @@ def pass_inputs(shape: Shape, pieces: Sequence[Piece], block_size: int, spare_bl
                 visible[slot], slot = True, seq.tree[slot - trunk]
             visible[: slot + 1] = True
     return inputs
-
-
-def move_inputs(moves: Sequence[tuple[int, int]], size: int, spare_address: int) -> np.ndarray:
-    """[2, size]: sources and targets."""
-    return padded(collapse_moves(moves), (2, size), spare_address, np.int32)

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from outrider.devices.buckets import BucketedRunner, Piece, Shape
+from outrider.devices.buckets import BucketedRunner, Piece, Shape, padded
 from outrider.devices.hpu.bridge import Bridge
-from outrider.devices.hpu.inputs import move_inputs, pass_inputs
+from outrider.devices.hpu.inputs import pass_inputs
 from outrider.devices.hpu.model import Decoder, Mover, Output, Reader
 from outrider.devices.hpu.programs import Programs
-from outrider.models.batch import SequenceInput
+from outrider.models.batch import SequenceInput, collapse_moves
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.collectives import TPGroup
 from outrider.models.loading import load_model, read_model_info
@@ -75,9 +75,9 @@ class HpuRunner(BucketedRunner):
     @torch.no_grad()
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         spare_address = self.num_blocks * self.capabilities.block_size
-        for first in range(0, len(moves), _MOVES_PER_CALL):
-            addresses = move_inputs(moves[first : first + _MOVES_PER_CALL], _MOVES_PER_CALL, spare_address)
-            self._programs.run(self._mover, *addresses)
+        for part in itertools.batched(moves, _MOVES_PER_CALL):
+            sources, targets = padded(collapse_moves(part), (2, _MOVES_PER_CALL), spare_address, np.int32)
+            self._programs.run(self._mover, sources, targets)
 
     @torch.no_grad()
     def read_hidden_states(self, addresses: Sequence[int]) -> torch.Tensor:

@@ -9,9 +9,10 @@ from torch.nn.utils import parametrize
 
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
-from outrider.drafters.learned.weights import Weights, linear_of
+from outrider.drafters.learned.weights import Weights
 from outrider.models.draft_head import DraftHead
 from outrider.models.hidden_states import FINAL
+from outrider.models.swapping import linear_of
 
 Config = dict[str, Any]
 Tensors = dict[str, Tensor]

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from outrider.drafters.learned.base import Config, LearnedHead
+from outrider.drafters.learned.base import LearnedHead
 from outrider.drafters.learned.eagle import Eagle
 from outrider.drafters.learned.eagle3 import Eagle3
 from outrider.drafters.learned.files import Files
@@ -46,19 +46,18 @@ def find_aux_layer_ids(spec: DrafterSpec) -> tuple[int, ...]:
     assert spec.model
     files = Files(spec.model.checkpoint)
     with _naming(method, files):
-        return head_class(method).aux_layer_ids(files.config, Target(spec.target))
+        return HEADS[method].aux_layer_ids(files.config, Target(spec.target))
 
 
 def read_head(method: str, files: Files, target: Target) -> LearnedHead:
     with _naming(method, files):
-        head = head_class(method)(files.config, files.tensors(), target)
-        target.expect_maker(_target_name(files.config), files.config.get(TARGET_MARK))
+        head = HEADS[method](files.config, files.tensors(), target)
+        verifier = files.config.get("speculators_config", {}).get("verifier", {})
+        target.expect_maker(
+            files.config.get(TARGET_NAME) or verifier.get("name_or_path"), files.config.get(TARGET_MARK)
+        )
     del head.weights  # or it would keep the modules that a device replaces
     return head
-
-
-def _target_name(config: Config) -> str | None:
-    return config.get(TARGET_NAME) or config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
 
 
 @contextlib.contextmanager

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from outrider.drafters.learned.base import Config, LearnedHead, Tensors, random_weight, scale_weight
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
-from outrider.drafters.learned.weights import RmsNorm, Weights, linear_of
+from outrider.drafters.learned.weights import RmsNorm, Weights
 from outrider.models.draft_head import Attend
+from outrider.models.swapping import linear_of
 
 _EPSILON = 1e-6
 

@@ -7,29 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from outrider.errors import ConfigError
+from outrider.models.swapping import linear_of
 
 
 class RmsNorm(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, eps: float) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps = _parameter(weight), None if bias is None else _parameter(bias), eps
+        self.weight, self.eps = nn.Parameter(weight, requires_grad=False), eps
+        self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()
         scaled = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype) * self.weight
         return scaled if self.bias is None else scaled + self.bias
-
-
-def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
-    layer.weight = _parameter(weight)
-    if bias is not None:
-        layer.bias = _parameter(bias)
-    return layer
-
-
-def _parameter(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor, requires_grad=False)
 
 
 class Weights:

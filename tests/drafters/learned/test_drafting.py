@@ -140,10 +140,10 @@ def test_no_hidden_states_outlive_their_request(model, tmp_path):
         next(llm.stream(PROMPTS[0], favouring(max_tokens=400)))
         proposer = llm._connection._host._roles["proposer/0"]
         for _ in range(200):
-            if is_idle(llm) and not proposer._hidden_states._rows and not proposer._drafters[0]._cache.sequences:
+            if is_idle(llm) and not proposer._hidden_states._received and not proposer._drafters[0]._cache.sequences:
                 break
             time.sleep(0.01)
-        assert not proposer._hidden_states._rows and not proposer._drafters[0]._cache.sequences
+        assert not proposer._hidden_states._received and not proposer._drafters[0]._cache.sequences
 
 
 def test_a_sharded_target_gives_its_hidden_states(tiny_model, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from outrider import LLM, Chat, SamplingParams
 from outrider.drafters.learned.files import Files
-from outrider.drafters.learned.loading import head_class
+from outrider.drafters.learned.loading import HEADS
 from outrider.drafters.spec import LEARNED_METHODS
 from outrider.models.checkpoint import Checkpoint
 from outrider.training.answers import choose_held_back, read_requests
@@ -56,7 +56,7 @@ print(
 )
 for drafter in args.drafters:
     files = Files(Checkpoint.resolve(drafter))
-    method = next((name for name in LEARNED_METHODS if head_class(name).recognizes(files)), "draft_model")
+    method = next((name for name in LEARNED_METHODS if HEADS[name].recognizes(files)), "draft_model")
     with cheap_drafts():
         five_drafted = run({"model": drafter, "method": method, "num_speculative_tokens": 5})
     alone, mixed = run({"model": drafter, "method": method}, args.timed), run({"model": drafter}, args.timed)

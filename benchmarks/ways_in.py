@@ -20,6 +20,7 @@ import aiohttp
 from outrider import LLM, Chat, SamplingParams
 from outrider.batch.backlog import Shard
 from outrider.batch.job import Job as BatchJob
+from outrider.batch.request_file import TaskRequest
 from outrider.bench import figures, targets, timing, workload
 from outrider.cluster import remote
 
@@ -38,7 +39,7 @@ OUTRIDER = [sys.executable, "-m", "outrider"]
 
 def jobs_of(tasks, per_task):
     jobs = workload.read_jobs(args.requests, tasks, per_task, skip=0)
-    return [workload.Job(job.task, job.path, job.body | {"temperature": 0, "max_tokens": MAX_TOKENS}) for job in jobs]
+    return [TaskRequest(job.task, job.path, job.body | {"temperature": 0, "max_tokens": MAX_TOKENS}) for job in jobs]
 
 
 async def take_turns(title, contenders, concurrency):
@@ -72,14 +73,14 @@ async def compare_ways(llm):
 
 async def measure_grammars(llm):
     handle, jobs = targets.HandleTarget(llm), jobs_of(["json"], 16)
-    free = [workload.Job(job.task, job.path, job.body | {"response_format": None}) for job in jobs]
+    free = [TaskRequest(job.task, job.path, job.body | {"response_format": None}) for job in jobs]
     await take_turns("json", {"with schemas": (handle, jobs[:2]), "without": (handle, free[:2])}, 1)
     step = figures.figures_of(await timing.run(handle, jobs, 16))["step_ms"]
     print(f"masks at 16 streams: {step['masks']:.2f} ms of a {sum(step.values()):.0f} ms step")
 
     large = {"type": "object", "properties": {f"key{index}": {"type": "string"} for index in range(400)}}
     # One token from one token, so that only its compile costs anything.
-    slow = workload.Job("", "/v1/completions", {"prompt": "a", "max_tokens": 1, "structured_outputs": {"json": large}})
+    slow = TaskRequest("", "/v1/completions", {"prompt": "a", "max_tokens": 1, "structured_outputs": {"json": large}})
     stream = jobs_of(["chat"], 2)
     calm = figures.figures_of(await timing.run(handle, stream, 1))["overall"]
     compiling = asyncio.ensure_future(timing.run(handle, [slow], 1))

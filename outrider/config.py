@@ -104,7 +104,7 @@ class ScorerConfig(RoleConfig):
         return self
 
     @property
-    def most_replicas(self) -> int:
+    def replica_limit(self) -> int:
         return self.max_replicas or self.replicas
 
 
@@ -190,7 +190,7 @@ class Config(_Frozen):
 
     @property
     def has_replicas(self) -> bool:
-        return max(self.scorer.most_replicas, self.proposer.replicas) > 1
+        return max(self.scorer.replica_limit, self.proposer.replicas) > 1
 
     @classmethod
     def of(cls, **options: Any) -> Self:

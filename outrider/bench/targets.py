@@ -7,7 +7,7 @@ from typing import Protocol
 
 import aiohttp
 
-from outrider.bench.workload import Job
+from outrider.batch.request_file import TaskRequest
 from outrider.client.handle import Handle
 from outrider.errors import ServiceError
 from outrider.server.endpoints import HANDLERS
@@ -18,10 +18,10 @@ _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 class Target(Protocol):
-    async def prepare(self, sample: Job) -> str:
+    async def prepare(self, sample: TaskRequest) -> str:
         """Returns the model's name."""
 
-    def stream(self, job: Job) -> AsyncIterator[Json]:
+    def stream(self, job: TaskRequest) -> AsyncIterator[Json]:
         """No request may hit the prefix cache."""
 
     async def metrics(self) -> str: ...
@@ -31,10 +31,10 @@ class HandleTarget:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
 
-    async def prepare(self, sample: Job) -> str:
+    async def prepare(self, sample: TaskRequest) -> str:
         return self._handle.info.model_name
 
-    async def stream(self, job: Job) -> AsyncIterator[Json]:
+    async def stream(self, job: TaskRequest) -> AsyncIterator[Json]:
         body = job.body | _STREAMED | {"model": "", "cache_salt": uuid.uuid4().hex}
         try:
             async for chunk in HANDLERS[job.path](self._handle, body, {}).chunks():
@@ -52,7 +52,7 @@ class ServerTarget:
         self._root = url.rstrip("/").removesuffix("/v1")
         self._fields: Json = {}
 
-    async def prepare(self, sample: Job) -> str:
+    async def prepare(self, sample: TaskRequest) -> str:
         """Servers turn their caches off by different fields, and some refuse those that they do not know."""
         async with self._session.get(f"{self._root}/v1/models", raise_for_status=True) as response:
             self._fields["model"] = (await response.json())["data"][0]["id"]
@@ -63,7 +63,7 @@ class ServerTarget:
                     self._fields |= field
         return self._fields["model"]
 
-    async def stream(self, job: Job) -> AsyncIterator[Json]:
+    async def stream(self, job: TaskRequest) -> AsyncIterator[Json]:
         body = job.body | _STREAMED | self._fields
         if "cache_salt" in self._fields:
             body["cache_salt"] = uuid.uuid4().hex

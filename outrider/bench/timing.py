@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from prometheus_client.parser import text_string_to_metric_families
 from tqdm import tqdm
 
+from outrider.batch.request_file import TaskRequest
 from outrider.bench.targets import Target
-from outrider.bench.workload import Job
 from outrider.errors import ServiceError
 from outrider.server.endpoints import CHAT_PATH
 from outrider.server.errors import Json
@@ -34,23 +34,23 @@ class Run:
     counters: Counters  # what the run added to the target's metrics
 
 
-async def warm_up(target: Target, jobs: list[Job]) -> str:
+async def warm_up(target: Target, jobs: list[TaskRequest]) -> str:
     """With a prompt of its own, and a grammar if any request has one. Returns the model's name."""
     path = jobs[0].path
     body = {"messages": [{"role": "user", "content": "Count to ten."}]} if path == CHAT_PATH else {"prompt": "1 2"}
-    job = Job("", path, body | {"max_tokens": 16})
+    job = TaskRequest("", path, body | {"max_tokens": 16})
     name = await target.prepare(job)
     await _time_request(target, job)
     if any("response_format" in job.body for job in jobs):
-        await _time_request(target, Job("", job.path, job.body | {"response_format": {"type": "json_object"}}))
+        await _time_request(target, TaskRequest("", job.path, job.body | {"response_format": {"type": "json_object"}}))
     return name
 
 
-async def run(target: Target, jobs: list[Job], concurrency: int) -> Run:
+async def run(target: Target, jobs: list[TaskRequest], concurrency: int) -> Run:
     before, slots = await _counters(target), asyncio.Semaphore(concurrency)
     with tqdm(total=len(jobs), desc=f"{concurrency} at a time", unit="request", disable=None, leave=False) as bar:
 
-        async def run_one(job: Job) -> Reply:
+        async def run_one(job: TaskRequest) -> Reply:
             async with slots:
                 reply = await _time_request(target, job)
             bar.update()
@@ -62,7 +62,7 @@ async def run(target: Target, jobs: list[Job], concurrency: int) -> Run:
     return Run(concurrency, replies, seconds, await _counters(target) - before)
 
 
-async def _time_request(target: Target, job: Job) -> Reply:
+async def _time_request(target: Target, job: TaskRequest) -> Reply:
     reply, started = Reply(job.task), time.perf_counter()
     try:
         async for chunk in target.stream(job):

@@ -5,8 +5,6 @@ from pathlib import Path
 from outrider.batch.request_file import TaskRequest, interleave, read_by_task
 from outrider.errors import ConfigError
 
-Job = TaskRequest
-
 
 def read_jobs(file: Path, tasks: list[str], per_task: int | None, skip: int) -> list[TaskRequest]:
     by_task = read_by_task(file)

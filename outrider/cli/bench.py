@@ -31,6 +31,7 @@ def bench(
     """Time a model, a running service (--name) or any OpenAI-compatible server (--url)."""
     import aiohttp
 
+    from outrider.batch.request_file import TaskRequest
     from outrider.bench import figures, report, targets, timing, workload
 
     if url and model_options:
@@ -38,7 +39,7 @@ def bench(
     if not output.parent.is_dir():
         raise ConfigError(f"the folder of {output} does not exist")
     jobs = workload.read_jobs(requests, task or [], per_task, skip)
-    jobs = [workload.Job(job.task, job.path, {"temperature": temperature, "seed": 1} | job.body) for job in jobs]
+    jobs = [TaskRequest(job.task, job.path, {"temperature": temperature, "seed": 1} | job.body) for job in jobs]
 
     async def measure(target: targets.Target) -> dict[str, Any]:
         results: dict[str, Any] = {"model": await timing.warm_up(target, jobs), "runs": []}

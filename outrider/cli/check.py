@@ -35,12 +35,13 @@ def check(
     output: Annotated[Path, typer.Option("--output", "-o", help="The results as JSON.")] = Path("check.json"),
 ) -> None:
     """Check that a device of this machine gives the right replies, and time it. It needs no model and no network."""
-    from outrider.cluster.hardware import settle
+    from outrider.cluster.hardware import resolve_auto
     from outrider.devices import FAMILIES, HOST
 
     options = {role: {"device_options": device_options or {}} for role in ("scorer", "proposer")}
     device = (
-        settle(Config.of(model="made here", device=device, placement="local", **options), None).scorer.device or HOST
+        resolve_auto(Config.of(model="made here", device=device, placement="local", **options), None).scorer.device
+        or HOST
     )
     if not output.parent.is_dir():
         raise ConfigError(f"the folder of {output} does not exist")

@@ -28,7 +28,7 @@ class Node:
 Cluster = Sequence[Node] | None  # None: there is only this machine
 
 
-def settle(config: Config, cluster: Cluster) -> Config:
+def resolve_auto(config: Config, cluster: Cluster) -> Config:
     """The same config with nothing left on auto."""
     scorer = _scorer(config, cluster)
     proposer = _proposer(config, scorer, cluster)

@@ -8,7 +8,7 @@ import msgspec
 from outrider.actors.host import RoleSpec
 from outrider.actors.specs import ScorerSpec
 from outrider.client.connection import ServiceInfo
-from outrider.cluster.hardware import Cluster, settle
+from outrider.cluster.hardware import Cluster, resolve_auto
 from outrider.config import Config, RoleConfig
 from outrider.devices import FAMILIES, HOST
 from outrider.devices.family import Feature
@@ -53,7 +53,7 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 def make_plan(asked: Config, cluster: Cluster = None) -> Plan:
-    config = settle(asked, cluster)
+    config = resolve_auto(asked, cluster)
     speculation = config.speculative_config
     assert config.max_num_batched_tokens
     target = ModelSpec(
@@ -75,7 +75,7 @@ def make_plan(asked: Config, cluster: Cluster = None) -> Plan:
     needs_costs = speculation.adaptive and speculation.max_draft_size > 0
     drafter = _drafter_spec(config, target) if speculation.max_draft_size else None
     scorer = ScorerSpec(target, logprobs_mode=config.logprobs_mode, measures_passes=needs_costs, drafter=drafter)
-    scorers = [RoleSpec(f"scorer/{index}", scorer, target.device) for index in range(config.scorer.most_replicas)]
+    scorers = [RoleSpec(f"scorer/{index}", scorer, target.device) for index in range(config.scorer.replica_limit)]
     workers = [*scorers[: config.scorer.replicas], RoleSpec(m.SAMPLER, None)]
     extra_scorers = scorers[config.scorer.replicas :]
     if drafter:

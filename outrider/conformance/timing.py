@@ -44,7 +44,7 @@ def time_steps(model: str, **options: Any) -> Timings:
         numeric_class, plain = llm.status()["numeric_class"], _median_step(llm, bias=None)
     lookup = {"method": "ngram", "num_speculative_tokens": VERIFY_ROWS - 1, "adaptive": False}
     with LLM(model, speculative_config=lookup, **options) as llm:
-        # Made to repeat one token, even a random model accepts every guess, so each step has all its rows.
+        # Made to repeat one token, even a random model accepts every draft token, so each step is full.
         return Timings(numeric_class, plain, _median_step(llm, bias={_TOKEN: 100}))
 
 

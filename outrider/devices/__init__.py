@@ -9,7 +9,3 @@ from outrider.models.checkpoint import ModelSpec
 HOST = "cpu"  # the family that every machine has
 # In the order that `device="auto"` prefers.
 FAMILIES: dict[str, Family] = {"cuda": cuda.FAMILY, "hpu": hpu.FAMILY, "qaic": qaic.FAMILY, HOST: cpu.FAMILY}
-
-
-def load_backend(spec: ModelSpec, config: Any) -> Any:
-    return FAMILIES[spec.device].create_backend(spec, config)

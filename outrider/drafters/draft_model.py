@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from outrider.models.base import Runner
 
 # Of a long prompt it prefills only the start and the end: as much as takes the time of this many decode passes.
-_READING_PASSES = 100
+_PREFILL_PASSES = 100
 _MIN_PREFILL, _KEPT_START, _CUT_STRIDE = 768, 128, 256
 
 
@@ -26,7 +26,7 @@ class DraftModel(Drafter):
     def __init__(self, runner: "Runner") -> None:
         self.costs = PassCosts(runner.measure_passes(), runner.max_num_tokens)
         token_seconds = self.costs.token_seconds(runner.max_num_tokens - 1, 1)[0]
-        self._max_prefill = max(_MIN_PREFILL, int(_READING_PASSES * self.costs.seconds(1) / max(token_seconds, 1e-9)))
+        self._max_prefill = max(_MIN_PREFILL, int(_PREFILL_PASSES * self.costs.seconds(1) / max(token_seconds, 1e-9)))
         self._runner = runner
         self._cache = DraftKVCache(runner, max_draft_tokens=runner.max_num_tokens // 2, keeps_accepted=True)
 

@@ -3,10 +3,8 @@
 from outrider.drafters.base import Drafter
 from outrider.drafters.grammar import GrammarDrafter
 from outrider.drafters.ngram import NgramDrafter
-from outrider.drafters.spec import LEARNED_METHODS, DrafterSpec, LoadHead, LoadModel
+from outrider.drafters.spec import DrafterSpec, LoadHead, LoadModel
 from outrider.drafters.suffix import SuffixDrafter
-
-__all__ = ["LEARNED_METHODS", "DrafterSpec", "LoadHead", "LoadModel", "create_drafters"]
 
 
 def create_drafters(spec: DrafterSpec, load_model: LoadModel, load_head: LoadHead) -> list[Drafter]:

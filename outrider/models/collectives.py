@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 
 from outrider.errors import RankLostError
 
-PATIENCE = timedelta(minutes=5)  # for a rank that is slow to load, or frozen; a dead one is noticed at once
+TIMEOUT = timedelta(minutes=5)  # for a rank that is slow to load, or frozen; a dead one is noticed at once
 _INT32_LIMIT = 1 << 31
 
 
@@ -17,7 +17,7 @@ def _gloo(store: Any, rank: int, size: int) -> tuple[Any, torch.device]:
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1")]  # Gloo has no authentication
-    options._timeout = PATIENCE
+    options._timeout = TIMEOUT
     return gloo(store, rank, size, options), torch.device("cpu")
 
 

@@ -57,7 +57,7 @@ class HFModel:
             if tensor.is_cpu:  # it may still map the checkpoint's file, and would follow a change to it
                 tensor.data = tensor.data.clone()
         if aux_buffer:
-            watch_layers(self._decoder, aux_buffer.layers, lambda id_, hidden: aux_buffer.keep(id_, hidden[0]))
+            watch_layers(self._decoder, aux_buffer.layer_ids, lambda id_, hidden: aux_buffer.keep(id_, hidden[0]))
         self._tanh = backend.activation("tanh")
         self._rerouting: Any = Rerouting(backend)
         self.attention_layers = self._trace(windows)
@@ -66,7 +66,7 @@ class HFModel:
 
     def layout(self) -> DecoderLayout | None:
         layout = find_layout(self._decoder, self._lm_head)
-        return layout and dataclasses.replace(layout, aux_layer_ids=self._aux_buffer)
+        return layout and dataclasses.replace(layout, aux_buffer=self._aux_buffer)
 
     @torch.inference_mode()
     def forward(self, batch: FlatBatch, cache: PagedCache, states: StateCache | None = None) -> Logits:

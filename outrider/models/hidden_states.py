@@ -22,16 +22,16 @@ STORED = torch.bfloat16  # a residual stream can overflow float16
 class HiddenStateBuffer:
     """Where a forward pass leaves the hidden states of all its tokens."""
 
-    def __init__(self, layers: Sequence[int], max_num_tokens: int, hidden_size: int, device: torch.device) -> None:
-        self.layers = layers
-        self.rows = torch.zeros(max_num_tokens, len(layers), hidden_size, device=device)
+    def __init__(self, layer_ids: Sequence[int], max_num_tokens: int, hidden_size: int, device: torch.device) -> None:
+        self.layer_ids = layer_ids
+        self.states = torch.zeros(max_num_tokens, len(layer_ids), hidden_size, device=device)
 
-    def places_of(self, layer: int) -> list[Tensor]:
+    def outputs_of(self, layer: int) -> list[Tensor]:
         """Each is [tokens, hidden size]."""
-        return [self.rows[:, index] for index, layer_id in enumerate(self.layers) if layer_id == layer]
+        return [self.states[:, index] for index, layer_id in enumerate(self.layer_ids) if layer_id == layer]
 
     def keep(self, layer: int, hidden: Tensor) -> None:
-        for out in self.places_of(layer):
+        for out in self.outputs_of(layer):
             if hidden.shape[1] != out.shape[1]:
                 raise ConfigError(f"a hidden state has {hidden.shape[1]} values, and its config says {out.shape[1]}")
             out[: len(hidden)] = hidden
@@ -42,14 +42,14 @@ class HiddenStateCache:
 
     def __init__(self, buffer: HiddenStateBuffer, num_slots: int) -> None:
         self._buffer = buffer
-        self._slots = buffer.rows.new_empty((num_slots, buffer.rows[0].numel()), dtype=STORED)
+        self._slots = buffer.states.new_empty((num_slots, buffer.states[0].numel()), dtype=STORED)
 
     @contextlib.contextmanager
     def keeping(self, addresses: Sequence[int]) -> Iterator[None]:
         """Wraps a forward pass. The addresses go to the device first, since afterwards that would wait for the pass."""
         index = self._index(addresses)
         yield
-        self._slots[index] = self._buffer.rows[: len(addresses)].flatten(1).to(STORED)
+        self._slots[index] = self._buffer.states[: len(addresses)].flatten(1).to(STORED)
 
     def read(self, addresses: Sequence[int]) -> Tensor:
         return self._slots[self._index(addresses)].cpu()

@@ -30,10 +30,10 @@ class DecoderLayout:
     rotations: tuple[Tensor, Tensor] | None  # cosines and sines, [positions, rotated part of a head]
     layers: list[LayerLayout]
     final_norm: nn.Module
-    head: nn.Module
+    lm_head: nn.Module
     branch_scale: float = 1.0  # of all that is added to the residual
     logit_scale: float = 1.0
-    aux_layer_ids: HiddenStateBuffer | None = None
+    aux_buffer: HiddenStateBuffer | None = None
 
     def rowwise_parts(self) -> list[nn.Module]:
         """Its norms and activations."""
@@ -111,7 +111,7 @@ def _granite_hybrid(decoder: Any, lm_head: nn.Module) -> DecoderLayout | None:
         rotations=decoder.rotary_emb.table() if decoder.rotary_emb else None,
         layers=layers,
         final_norm=decoder.norm,
-        head=lm_head,
+        lm_head=lm_head,
         branch_scale=config.residual_multiplier,
         logit_scale=ModelTraits(config).logit_scale,
     )

@@ -56,7 +56,7 @@ class ModelRunner(Runner):
             numeric_class = f"{self.capabilities.numeric_class}/{group.size} shards"
             self.capabilities = msgspec.structs.replace(self.capabilities, numeric_class=numeric_class)
         block_size = self.capabilities.block_size
-        aux_bytes = block_size * aux_buffer.rows[0].numel() * STORED.itemsize if aux_buffer else 0
+        aux_bytes = block_size * aux_buffer.states[0].numel() * STORED.itemsize if aux_buffer else 0
         block_bytes = (backend.block_bytes(hf_model.attention_layers) + aux_bytes) * spec.tp_size
         idle_bytes = spec.prefix_cache_bytes // (2 if hf_model.recurrences else 1)  # states get the other half
         self.max_idle_blocks = idle_bytes // block_bytes

@@ -14,8 +14,8 @@ def admit_waiting(waiting: WaitingQueue, planners: Sequence[Planner]) -> None:
     waiting.resume_deferred()
     while request := waiting.peek():
         for planner in _by_preference(request, planners):
-            if leader := planner.prefilling_prefix_of(request):
-                waiting.defer(request, leader, planner.num_shared(request, leader))
+            if other := planner.prefilling_prefix_of(request):
+                waiting.defer(request, other, planner.num_shared(request, other))
                 break
             if planner.admit():
                 break

@@ -16,14 +16,14 @@ class WaitingQueue:
     def __len__(self) -> int:
         return len(self._members) + len(self._deferred)
 
-    def defer(self, request: Request, leader: Request, num_tokens: int) -> None:
-        """Takes the request out of line until `leader` has computed this many tokens, or has stopped prefilling."""
+    def defer(self, request: Request, other: Request, num_tokens: int) -> None:
+        """Takes the request out of line until `other` has computed this many tokens, or has stopped prefilling."""
         self.discard(request)
-        self._deferred[request] = leader, num_tokens
+        self._deferred[request] = other, num_tokens
 
     def resume_deferred(self) -> None:
-        for request, (leader, num_tokens) in list(self._deferred.items()):
-            if leader.num_computed >= num_tokens or leader.num_uncomputed <= 1 or not leader.blocks:
+        for request, (other, num_tokens) in list(self._deferred.items()):
+            if other.num_computed >= num_tokens or other.num_uncomputed <= 1 or not other.blocks:
                 del self._deferred[request]
                 self.push(request)
 

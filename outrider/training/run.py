@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from outrider.cluster.plan import make_plan
 from outrider.config import Config
 from outrider.devices import FAMILIES
-from outrider.drafters.learned.loading import head_class
+from outrider.drafters.learned.loading import HEADS
 from outrider.drafters.learned.target import Target
 from outrider.errors import ConfigError
 from outrider.executor.loader import load_runner
@@ -36,8 +36,8 @@ def train(
     held_back = answers.choose_held_back(len(requests))
     lines = answers.batch_lines(requests, held_back, answers_each)
     spec = make_plan(config).target
-    kind, target = head_class(method), Target(spec)
-    aux_layer_ids = kind.aux_layer_ids(kind.untrained(target, torch.arange(1))[0], target)
+    kind, target = HEADS[method], Target(spec)
+    aux_layer_ids = kind.trained_aux_layer_ids(target)
     # A folder for each model and set of requests, so that nothing is ever resumed from another's files.
     model = (spec.checkpoint, spec.dtype, spec.quantization, spec.hf_overrides, spec.chat_template, target.context)
     work /= hashlib.sha256(msgspec.json.encode((*model, lines))).hexdigest()[:16]

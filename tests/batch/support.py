@@ -18,12 +18,12 @@ def run_job(handle, source, output, shard=(0, 1), **defaults):
         return job.run(handle)
 
 
-def rows_of(data):
+def results_of(data):
     return sorted(map(json.loads, data.splitlines()), key=lambda result: result["index"])
 
 
 def texts_of(data):
-    return [(result["custom_id"], result["response"]["body"]["choices"][0]["text"]) for result in rows_of(data)]
+    return [(result["custom_id"], result["response"]["body"]["choices"][0]["text"]) for result in results_of(data)]
 
 
 def expected_texts(llm, lines):

@@ -11,7 +11,7 @@ from outrider.batch.job import Job
 from outrider.batch.storage import BatchError
 from outrider.errors import Failure, ServiceError
 from outrider.protocol.messages import SCHEDULER_LOST
-from tests.batch.support import expected_texts, jsonl, requests, rows_of, run_job, texts_of
+from tests.batch.support import expected_texts, jsonl, requests, results_of, run_job, texts_of
 from tests.server.support import ENGINE_FLAGS, MESSAGES, NEVER_VALID, ScriptedService
 from tests.support.cluster import BIN, kill_tree, wait_until
 
@@ -43,7 +43,9 @@ def test_each_bad_line_gets_an_error_result_and_the_rest_finish(llm, source, out
     ]
     source.write_bytes(b"\n" + jsonl(case[0] for case in cases))
     assert "2 succeeded, 8 failed" in run_job(llm, source, output)
-    for number, (result, (_, *expected, cause)) in enumerate(zip(rows_of(output.read_bytes()), cases, strict=True), 2):
+    for number, (result, (_, *expected, cause)) in enumerate(
+        zip(results_of(output.read_bytes()), cases, strict=True), 2
+    ):
         assert [result["custom_id"], result["response"]["status_code"]] == expected
         error = result["error"]
         assert (error["line"] == number and cause in error["message"]) if cause else not error
@@ -133,7 +135,7 @@ def test_shards_split_the_input(llm, source, tmp_path):
 def test_flags_fill_only_what_a_line_leaves_unset(llm, source, output):
     source.write_bytes(jsonl([{"prompt": "a"}, {"messages": MESSAGES}, {"prompt": "a", "max_tokens": 2}]))
     assert "3 were cut off" in run_job(llm, source, output, max_tokens=5, ignore_eos=True)
-    usages = [result["response"]["body"]["usage"] for result in rows_of(output.read_bytes())]
+    usages = [result["response"]["body"]["usage"] for result in results_of(output.read_bytes())]
     assert [usage["completion_tokens"] for usage in usages] == [5, 5, 2]
 
 

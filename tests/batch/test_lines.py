@@ -11,7 +11,7 @@ from outrider.batch import backlog
 from outrider.batch.backlog import Shard
 from outrider.batch.job import Job
 from outrider.server import bodies
-from tests.batch.support import jsonl, requests, rows_of, run_job
+from tests.batch.support import jsonl, requests, results_of, run_job
 from tests.server.support import MESSAGES
 
 VALUES = st.recursive(
@@ -48,7 +48,7 @@ def test_any_line_gets_one_result_and_harms_no_other(llm, tmp_path_factory, line
     written = (folder / "out").read_bytes()
 
     numbers = [number for number, line in enumerate(lines, 1) if line.decode("utf-8-sig", "replace").strip()]
-    results = rows_of(written)
+    results = results_of(written)
     for index, (number, result) in enumerate(zip(numbers, results, strict=True)):
         assert result["index"] == index
         if result["error"]:
@@ -74,6 +74,6 @@ def test_a_line_over_the_limit_is_refused_without_being_held(llm, tmp_path, monk
         _, peak_bytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         job.run(llm)
-    results = rows_of((tmp_path / "out").read_bytes())
+    results = results_of((tmp_path / "out").read_bytes())
     assert [result["response"]["status_code"] for result in results] == [200, 413, 413, 200]
     assert peak_bytes < 100 * limit

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from outrider import SamplingParams
-from tests.batch.support import expected_texts, jsonl, requests, rows_of
+from tests.batch.support import expected_texts, jsonl, requests, results_of
 from tests.server.support import running_server
 from tests.support.cluster import Cluster, wait_until
 
@@ -25,7 +25,7 @@ def check_the_example(cluster, llm, folder):
     assert f"Extracted {NUM_DOCUMENTS} of {NUM_DOCUMENTS} invoices" in run.stdout, run.stdout + run.stderr
     assert NUM_DOCUMENTS // 2 <= int(re.search(r"(\d+) done by an earlier run", run.stdout)[1]) < NUM_DOCUMENTS
 
-    results = rows_of((folder / "replies.jsonl").read_bytes())
+    results = results_of((folder / "replies.jsonl").read_bytes())
     assert [result["custom_id"] for result in results] == [f"invoice-{number}" for number in range(NUM_DOCUMENTS)]
     request_for = runpy.run_path(EXAMPLE)["request_for"]
     for result in results[::20]:

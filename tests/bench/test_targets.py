@@ -5,9 +5,9 @@ import asyncio
 import aiohttp
 from aiohttp import test_utils, web
 
+from outrider.batch.request_file import TaskRequest
 from outrider.bench import timing
 from outrider.bench.targets import ServerTarget
-from outrider.bench.workload import Job
 
 
 async def complete(request):
@@ -24,7 +24,7 @@ def test_a_broken_connection_fails_only_its_own_request():
     async def run():
         app = web.Application()
         app.router.add_post("/v1/completions", complete)
-        jobs = [Job("all", "/v1/completions", {"prompt": prompt}) for prompt in ("doomed", "fine")]
+        jobs = [TaskRequest("all", "/v1/completions", {"prompt": prompt}) for prompt in ("doomed", "fine")]
         async with test_utils.TestServer(app) as server, aiohttp.ClientSession() as session:
             return await timing.run(ServerTarget(session, str(server.make_url(""))), jobs, concurrency=1)
 

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 import outrider
 from outrider import Config, SamplingParams
 from outrider.cli import app
-from tests.batch.support import rows_of, run_job
+from tests.batch.support import results_of, run_job
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -93,7 +93,7 @@ def test_the_sample_batch_input_is_answered(llm, tmp_path):
     [block] = blocks_of(ROOT / "docs/batch.md", "json")
     (tmp_path / "in").write_text(block.content)
     run_job(llm, tmp_path / "in", tmp_path / "out")
-    errors = [result["error"] for result in rows_of((tmp_path / "out").read_bytes())]
+    errors = [result["error"] for result in results_of((tmp_path / "out").read_bytes())]
     assert errors == [None] * block.content.count("\n")
 
 

@@ -69,7 +69,7 @@ def test_the_middle_of_a_very_long_prompt_is_skipped(tiny_model):
     model, prompt = tiny_model("mistral", max_position_embeddings=2048), random_prompt(1500)
     drafter = tiny_model("mistral", max_position_embeddings=1100)
     with (
-        mock.patch("outrider.drafters.draft_model._READING_PASSES", 0),
+        mock.patch("outrider.drafters.draft_model._PREFILL_PASSES", 0),
         local(model, speculative_config=chains(drafter)) as llm,
     ):
         (output,) = llm.generate(prompt, greedy(), use_tqdm=False)

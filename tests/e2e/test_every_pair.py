@@ -13,7 +13,7 @@ from starlette.testclient import TestClient
 from outrider import LLM, SamplingParams
 from outrider.drafters.spec import LEARNED_METHODS, LOOKUP_METHODS, MODEL_METHODS
 from outrider.server.app import create_app
-from tests.batch.support import jsonl, rows_of, run_job
+from tests.batch.support import jsonl, results_of, run_job
 from tests.support.cluster import Cluster, wait_until
 from tests.support.covering import all_pairs, cover, pairs_of
 from tests.support.engine import cheap_drafts, ids, is_idle, local, random_prompt
@@ -71,7 +71,7 @@ def by_batch(llm, prompts, fields, folder):
     run_job(llm, folder / "in.jsonl", folder / "out.jsonl")
     return [
         each
-        for result in rows_of((folder / "out.jsonl").read_bytes())
+        for result in results_of((folder / "out.jsonl").read_bytes())
         for each in _summaries(result["response"]["body"])
     ]
 

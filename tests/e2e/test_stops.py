@@ -8,7 +8,7 @@ from outrider import Chat, SamplingParams
 from outrider.protocol.messages import VerifyResult
 from outrider.sched.request import Request
 from tests.support.engine import follow, greedy, ids, local, random_prompt, reply, scripted
-from tests.support.tiny import EOS, hf_logits, load_hf_model, make_tokenizer, stock_greedy
+from tests.support.tiny import EOS, hf_greedy, hf_logits, load_hf_model, make_tokenizer
 
 PROMPT = random_prompt(10)
 LETTERS = dict.fromkeys(make_tokenizer().convert_tokens_to_ids(list("ABCDEFGHIJKLMNOPQRSTUVWXYZ")), 30.0)
@@ -116,7 +116,7 @@ def test_each_penalty_changes_the_reply_and_counts_drafted_tokens(tiny_model, pl
 
 
 def test_the_repetition_penalty_equals_hf(tiny_model, plain):
-    expected = stock_greedy(load_hf_model(tiny_model()), PROMPT["prompt_token_ids"], 40, repetition_penalty=1.5)
+    expected = hf_greedy(load_hf_model(tiny_model()), PROMPT["prompt_token_ids"], 40, repetition_penalty=1.5)
     assert reply(plain, PROMPT, greedy(repetition_penalty=1.5)).token_ids == expected
 
 

@@ -23,7 +23,7 @@ from outrider.protocol.messages import Preload
 from outrider.sampling.processors import SamplingContext
 from tests.support.cluster import wait_until
 from tests.support.engine import cheap_drafts, follow, greedy, is_idle, local, random_prompt, reply, scripted
-from tests.support.tiny import EOS, IM_START, load_hf_model, make_tokenizer, stock_greedy
+from tests.support.tiny import EOS, IM_START, hf_greedy, load_hf_model, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("shared_compiler")
 
@@ -79,7 +79,7 @@ def test_a_reply_is_valid_and_equals_hf_with_xgrammars_processor(tiny_model, pla
     compiler = shared_compiler(plain.input_processor.vocabulary, (EOS,))
     grammar = compiler.compile(make_spec(StructuredOutputsParams(**constraint), "none")).result()
     assert isinstance(grammar.compiled, xgrammar.CompiledGrammar)
-    expected = stock_greedy(
+    expected = hf_greedy(
         load_hf_model(tiny_model()),
         PROMPT["prompt_token_ids"],
         300,

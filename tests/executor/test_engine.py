@@ -12,7 +12,7 @@ from outrider import LLM, SamplingParams
 from outrider.errors import ConfigError, ServiceError
 from tests.support.cluster import is_alive, kill_tree, wait_until
 from tests.support.engine import NO_SPECULATION, cheap_drafts, greedy, local, random_prompt, replies, reply
-from tests.support.tiny import load_hf_model, stock_greedy
+from tests.support.tiny import hf_greedy, load_hf_model
 
 TWO = {"tensor_parallel_size": 2, "dtype": "float32"}
 PROMPTS = [random_prompt(length, seed) for seed, length in enumerate((3, 21, 70))]
@@ -33,7 +33,7 @@ def test_two_ranks_give_the_greedy_tokens_of_one_and_of_transformers(sharded, ti
     reference = load_hf_model(tiny_model())
     with local(tiny_model(), dtype="float32") as whole:
         for prompt in PROMPTS:
-            expected = stock_greedy(reference, prompt["prompt_token_ids"], 24)
+            expected = hf_greedy(reference, prompt["prompt_token_ids"], 24)
             for llm in (sharded, whole):
                 assert list(reply(llm, prompt, greedy(max_tokens=24)).token_ids) == expected
         assert sharded.status()["numeric_class"] != whole.status()["numeric_class"]

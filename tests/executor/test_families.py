@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from outrider.devices import load_backend
+from outrider.devices import FAMILIES
 from outrider.errors import ConfigError
 from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import Checkpoint, ModelSpec
@@ -25,7 +25,7 @@ def sharded_logits(folder, size, store, *passes):
 
     def run(rank):
         config = read_config(spec)
-        backend = load_backend(spec, config)
+        backend = FAMILIES[spec.device].create_backend(spec, config)
         runner = ModelRunner(spec, config, backend, TPGroup(backend.collectives, str(store), rank, size))
         return [runner.forward(seqs).copy() for seqs in passes]
 

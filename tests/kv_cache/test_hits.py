@@ -10,7 +10,7 @@ from outrider.protocol.messages import Prices
 from outrider.sched.planning import Planner
 from tests.support.engine import local, random_tokens
 from tests.support.replies import ask, bits
-from tests.support.tiny import load_hf_model, stock_greedy
+from tests.support.tiny import hf_greedy, load_hf_model
 
 BLOCK = 32
 
@@ -53,7 +53,7 @@ def test_branching_around_a_boundary(tiny_model, family, warm, cold, shared):
         [output] = ask(warm, [prompt])
         assert bits([output]) == bits(ask(cold, [prompt]))
     assert output.num_cached_tokens == shared // BLOCK * BLOCK
-    assert list(output.outputs[0].token_ids) == stock_greedy(load_hf_model(tiny_model(family)), prompt, 12)
+    assert list(output.outputs[0].token_ids) == hf_greedy(load_hf_model(tiny_model(family)), prompt, 12)
 
 
 def test_questions_share_a_system_prompt(warm, cold):

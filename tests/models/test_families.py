@@ -8,7 +8,7 @@ from outrider.executor.loader import load_runner
 from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import Checkpoint, ModelSpec
 from tests.support.engine import cheap_drafts, greedy, ids, local, random_prompt, replies
-from tests.support.tiny import FAMILIES, hf_logits, load_hf_model, stock_greedy
+from tests.support.tiny import FAMILIES, hf_greedy, hf_logits, load_hf_model
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 5, 60)]
 
@@ -26,7 +26,7 @@ def test_float32_greedy_tokens_equal_hf(tiny_model, family, dtype):
     with local(folder, dtype="float32") as llm:
         outputs = llm.generate(PROMPTS, greedy(max_tokens=24, prompt_logprobs=0), use_tqdm=False)
     for output in outputs:
-        assert output.outputs[0].token_ids == stock_greedy(hf_model, output.prompt_token_ids, 24)
+        assert output.outputs[0].token_ids == hf_greedy(hf_model, output.prompt_token_ids, 24)
     tokens = outputs[-1].prompt_token_ids
     expected = hf_logits(hf_model, tokens).log_softmax(-1)[range(59), tokens[1:]]
     ours = [row[token].logprob for token, row in zip(tokens[1:], outputs[-1].prompt_logprobs[1:], strict=True)]
@@ -102,7 +102,7 @@ def test_real_models_equal_hf(name):
         AutoTokenizer.from_pretrained(name),
     )
     tokens, hf_model = tokenizer.encode(text), load_hf_model(name)
-    expected = stock_greedy(hf_model, tokens, 32)
+    expected = hf_greedy(hf_model, tokens, 32)
     with local(name, dtype="float32", speculative_config={"model": name, "adaptive": False}, num_threads=2) as llm:
         from_text, from_ids = llm.generate([text, ids(tokens)], greedy(max_tokens=32), use_tqdm=False)
     assert from_text.outputs[0].token_ids == from_ids.outputs[0].token_ids == expected

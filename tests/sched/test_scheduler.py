@@ -73,7 +73,7 @@ def test_every_request_ends_once_with_its_plain_reply_and_no_block_leaks(actions
                 simulation.replace_sampler()
             case ("wait",):
                 simulation.wait(60)
-    simulation.settle()
+    simulation.deliver_all()
     for spec in specs:
         tokens, expected = simulation.tokens(spec.id), plain_reply(spec)
         ends = [event.finish_reason for event in simulation.events[spec.id] if event.finish_reason]
@@ -99,15 +99,15 @@ def test_a_small_cache_preempts_and_loses_nothing():
 def test_a_silent_proposer_costs_one_deadline_and_drafts_again_when_it_answers():
     simulation, spec = Simulation(accuracy=1.0), request(0, 4)
     simulation.tell(m.Submit([spec]))
-    simulation.settle(skip="proposer/0")
+    simulation.deliver_all(skip="proposer/0")
     assert len(simulation.tokens(0)) == 1
     simulation.now += 60
     simulation.tell(m.Tick())
-    simulation.settle(skip="proposer/0")
+    simulation.deliver_all(skip="proposer/0")
     assert simulation.tokens(0) == plain_reply(spec)
-    simulation.settle()
+    simulation.deliver_all()
     simulation.tell(m.Submit([request(1, 4)]))
-    simulation.settle()
+    simulation.deliver_all()
     assert len(simulation.events[1]) < 15
 
 
@@ -122,14 +122,14 @@ def test_a_long_prompt_is_prefilled_in_chunks_while_another_request_decodes():
 def test_the_most_urgent_waiting_request_starts_first():
     simulation = Simulation(max_num_seqs=1)
     simulation.tell(m.Submit([request(id_, 3, priority=priority) for id_, priority in enumerate([0, 5, -5, 0])]))
-    simulation.settle()
+    simulation.deliver_all()
     assert list(simulation.events) == [2, 0, 3, 1]
 
 
 def test_a_full_queue_refuses_only_the_excess():
     simulation = Simulation(max_queued=3)
     simulation.tell(m.Submit([request(id_, 3) for id_ in range(4)]))
-    simulation.settle()
+    simulation.deliver_all()
     assert [simulation.events[id_][-1].finish_reason for id_ in range(4)] == ["length"] * 3 + ["error"]
     assert simulation.events[3][0].failure.kind == "overloaded"
 
@@ -140,7 +140,7 @@ def test_a_client_cancels_only_its_own_requests():
     simulation.tell(m.Submit([request(1, 3)]), "staying")
     simulation.tell(m.Cancel([1]), "leaving")
     simulation.tell(m.Cancel(None), "leaving")
-    simulation.settle()
+    simulation.deliver_all()
     assert (len(simulation.tokens(0)), len(simulation.tokens(1))) == (0, 20)
     assert_nothing_is_held(simulation)
 
@@ -153,10 +153,10 @@ def test_a_request_that_waits_for_a_prefix_holds_up_no_other(num_scorers):
     specs = [request(0, 40, 5), request(3, 40, 5), request(1, 3, 1)]
     simulation.tell(m.Submit(specs))
     simulation.tell(m.StatusQuery(-1))
-    simulation.settle(skip=next(iter(simulation.scheduler._replicas)))  # the one with the long prompt
+    simulation.deliver_all(skip=next(iter(simulation.scheduler._replicas)))  # the one with the long prompt
     assert simulation.events[-1][0].status["requests"] == {"running": 2, "waiting": 1}
     assert num_scorers == 1 or simulation.tokens(1) == plain_reply(specs[2])
-    simulation.settle()
+    simulation.deliver_all()
     assert [simulation.tokens(spec.id) for spec in specs] == [plain_reply(spec) for spec in specs]
     assert simulation.events[3][0].num_cached_tokens == 36
 
@@ -166,7 +166,7 @@ def test_a_request_that_waits_for_a_prefix_asks_for_no_scorer_and_outlives_the_o
     simulation.tell(m.Submit([request(0, 40, 5), request(3, 40, 5)]))
     simulation.wait(5)
     simulation.tell(m.Cancel([0]))
-    simulation.settle()
+    simulation.deliver_all()
     assert m.ScaleUpRequest() not in simulation.to_front
     assert simulation.tokens(3) == plain_reply(request(3, 40, 5))
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from outrider.batch.backlog import Shard
 from outrider.batch.job import Job
 from tests.server.support import MESSAGES, MODEL, NEVER_VALID, events
-from tests.support.tiny import EOS, hf_logits, load_hf_model, stock_greedy
+from tests.support.tiny import EOS, hf_greedy, hf_logits, load_hf_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # how the client marks /v1/completions
 
@@ -29,7 +29,7 @@ def hf(model):
 def test_greedy_chat_equals_transformers(client, hf):
     reference, tokenizer = hf
     prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
-    tokens = stock_greedy(reference, prompt, 12, eos_token_id=EOS)
+    tokens = hf_greedy(reference, prompt, 12, eos_token_id=EOS)
     reply = client.chat.completions.create(
         model=client.models.list().data[0].id,
         messages=MESSAGES,
@@ -94,7 +94,7 @@ def test_every_way_in_gives_the_same_bits(is_chat, llm, http, tmp_path):
 def test_choices_are_ordered_by_prompt_then_sample(client, hf):
     prompts, options = [[5, 6, 7], [8, 9]], {"temperature": 0, "max_tokens": 5, "n": 2}
     reply = client.completions.create(model=MODEL, prompt=prompts, **options, extra_body={"return_token_ids": True})
-    expected = [stock_greedy(hf[0], prompt, 5, eos_token_id=EOS) for prompt in prompts for _ in range(2)]
+    expected = [hf_greedy(hf[0], prompt, 5, eos_token_id=EOS) for prompt in prompts for _ in range(2)]
     assert [(choice.index, choice.token_ids) for choice in reply.choices] == list(enumerate(expected))
     assert reply.usage.prompt_tokens == 5
 

@@ -152,7 +152,7 @@ class Simulation:
         for address in addresses:
             self.start(address)
         self.replace_sampler()
-        self.settle()
+        self.deliver_all()
 
     def start(self, address, incarnation=0, ready=None):
         worker = (FakeScorer if address.startswith("scorer") else FakeProposer)(self, address, incarnation)
@@ -210,7 +210,7 @@ class Simulation:
             self.to_front.append(envelope.message)
         return True
 
-    def settle(self, skip=None):
+    def deliver_all(self, skip=None):
         for _ in range(20_000):
             if not self.deliver_one(skip=skip):
                 return
@@ -218,7 +218,7 @@ class Simulation:
 
     def status(self):
         self.tell(m.StatusQuery(-1))
-        self.settle()
+        self.deliver_all()
         return self.events.pop(-1)[0].status
 
     def tokens(self, id_):

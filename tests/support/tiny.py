@@ -13,7 +13,7 @@ from outrider.conformance.tiny import make_tokenizer as make_tokenizer
 from outrider.conformance.tiny import save_model as save_model
 
 
-def stock_greedy(model, prompt, count, **options):
+def hf_greedy(model, prompt, count, **options):
     tokens = torch.tensor([prompt])
     options = {"eos_token_id": None, "pad_token_id": EOS, "do_sample": False} | options
     return model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, **options)[

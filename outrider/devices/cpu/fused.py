@@ -38,7 +38,7 @@ class FusedPass:
         self._cache = cache
         self._states = states
         self._max_num_tokens = max_num_tokens
-        lm_head: Any = layout.head
+        lm_head: Any = layout.lm_head
         layers: Any = layout.layers
         self._hidden_size, self._vocab_size = lm_head.in_features, lm_head.out_features
         self._num_tokens, self._num_logits = np.zeros(1, np.int64), np.zeros(1, np.int64)
@@ -66,8 +66,8 @@ class FusedPass:
         if self._states:
             self._states.begin(batch)
         self._pool.run(self._program)
-        if (saved := self._layout.aux_layer_ids) and self._layout.branch_scale != 1:
-            saved.rows[:num_tokens, [layer_id != FINAL for layer_id in saved.layers]] *= self._layout.branch_scale
+        if (saved := self._layout.aux_buffer) and self._layout.branch_scale != 1:
+            saved.states[:num_tokens, [layer_id != FINAL for layer_id in saved.layer_ids]] *= self._layout.branch_scale
         logits = self._logits[:num_logits, : self._vocab_size]
         if self._layout.logit_scale != 1:
             logits *= self._layout.logit_scale
@@ -82,8 +82,8 @@ class FusedPass:
         rows, residual, indices = self._num_tokens, self._residual, None
         copy = Rowwise(self._pool, rowwise.COPY)
         attention_layers, num_layers = itertools.count(), len(self._layout.layers)
-        saved = self._layout.aux_layer_ids
-        saves_last_layer = saved and not {FINAL, num_layers}.isdisjoint(saved.layers)
+        saved = self._layout.aux_buffer
+        saves_last_layer = saved and not {FINAL, num_layers}.isdisjoint(saved.layer_ids)
         for index, layer in enumerate(self._layout.layers):
             calls += self._save_hidden_states(index, copy)
             calls += self._matmul(layer.attention_norm, residual, layer.qkv, self._qkv, rows)
@@ -100,13 +100,13 @@ class FusedPass:
             gate = layer.up[0].padded_width if len(layer.up) > 1 else layer.up[0].out_features - layer.down.in_features
             options: Any = {"adds": True, "multiplier_offset": 4 * gate}
             calls += self._matmul(layer.activation, self._up, [layer.down], residual, rows, **options)
-        norm, lm_head = self._layout.final_norm, self._layout.head
+        norm, lm_head = self._layout.final_norm, self._layout.lm_head
         calls += self._save_hidden_states(num_layers, copy) + self._save_hidden_states(FINAL, norm)
         indices = self._logits_indices if saves_last_layer else None
         return calls + self._matmul(norm, residual, [lm_head], self._logits, self._num_logits, indices=indices)
 
     def _save_hidden_states(self, layer_id: int, transform: Rowwise) -> list[Call]:
-        outs = self._layout.aux_layer_ids.places_of(layer_id) if self._layout.aux_layer_ids else []
+        outs = self._layout.aux_buffer.outputs_of(layer_id) if self._layout.aux_buffer else []
         return [
             self._on_residual(transform, self._hidden_size, rows=self._num_tokens, **_io(self._residual, out.numpy()))
             for out in outs

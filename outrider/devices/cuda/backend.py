@@ -65,7 +65,7 @@ def _nccl(store: Any, rank: int, size: int) -> tuple[Any, torch.device]:
     os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # or torch polls the store, which is gone after loading
     nccl: Any = distributed.ProcessGroupNCCL
     options = nccl.Options()
-    options._timeout = collectives.PATIENCE
+    options._timeout = collectives.TIMEOUT
     return nccl(store, rank, size, options), torch.device("cuda", rank)
 
 

@@ -32,8 +32,7 @@ class FusedPass:
         self._cache = cache
         self._states = states
         self._max_num_tokens = max_num_tokens
-        head: Any = layout.head
-        self._dtype: torch.dtype = head.input_dtype
+        self._dtype: torch.dtype = self._layout.lm_head.input_dtype
         self._inputs = Table(cache.table.words.device)  # tokens, positions and logits indices, side by side
         self._tables = [self._inputs, cache.table, *([states.table] if states else [])]
         layers: Any = layout.layers
@@ -56,7 +55,7 @@ class FusedPass:
         if hidden is None:
             hidden = self._decode(len(batch.tokens))
         # The LM head is launched while the card is busy, so it needs no graph and no padding.
-        logits = self._layout.head(hidden.index_select(0, self._column(2, len(batch.logits_indices))))
+        logits = self._layout.lm_head(hidden.index_select(0, self._column(2, len(batch.logits_indices))))
         if self._layout.logit_scale != 1:
             logits *= self._layout.logit_scale
         return CudaLogits(logits)
@@ -92,8 +91,8 @@ class FusedPass:
         residual, attention_layers = None, itertools.count()
         for index, (layer, qkv, up) in enumerate(zip(layout.layers, self._qkv, self._up, strict=True)):
             hidden, residual = layer.attention_norm.of_sum(branch, dtype, residual, scale)
-            if layout.aux_layer_ids:
-                layout.aux_layer_ids.keep(index, residual)
+            if layout.aux_buffer:
+                layout.aux_buffer.keep(index, residual)
             if qkv:
                 norms = layer.query_norm and (layer.query_norm, layer.key_norm)
                 mixed = self._cache.attend_parts(
@@ -109,7 +108,7 @@ class FusedPass:
                 is_gated = up.out_features > layer.down.in_features
                 branch = layer.down.parts(activate(up.parts(hidden), layer.activation.name, dtype, is_gated))
         hidden, residual = layout.final_norm.of_sum(branch, dtype, residual, scale)
-        if layout.aux_layer_ids:
-            layout.aux_layer_ids.keep(len(layout.layers), residual)
-            layout.aux_layer_ids.keep(FINAL, hidden)
+        if layout.aux_buffer:
+            layout.aux_buffer.keep(len(layout.layers), residual)
+            layout.aux_buffer.keep(FINAL, hidden)
         return hidden

@@ -40,6 +40,11 @@ class LearnedHead(DraftHead):
     def aux_layer_ids(config: Config, target: Target) -> tuple[int, ...]:
         return (FINAL,)
 
+    @staticmethod
+    def trained_aux_layer_ids(target: Target) -> tuple[int, ...]:
+        """Those of a head that `outrider train` makes."""
+        return (FINAL,)
+
     @abstractmethod
     def _build(self, config: Config, weights: Weights, target: Target) -> None: ...
 

@@ -96,13 +96,17 @@ class Eagle3(LearnedHead):
         return self.fc(aux_states)
 
     @staticmethod
+    def trained_aux_layer_ids(target: Target) -> tuple[int, ...]:
+        return min(2, target.num_layers - 1), target.num_layers // 2, target.num_layers - 1
+
+    @staticmethod
     def untrained(target: Target, common_tokens: Tensor) -> tuple[Config, Tensors]:
-        width, count = target.hidden_size, target.num_layers
+        width = target.hidden_size
         config, tensors = untrained_layer(target, 2 * width)
         config |= {
             "architectures": ["LlamaForCausalLMEagle3"],
             "draft_vocab_size": len(common_tokens),
-            _LAYER_IDS: [min(2, count - 1), count // 2, count - 1],
+            _LAYER_IDS: list(Eagle3.trained_aux_layer_ids(target)),
         }
         norms = ("layers.0.input_layernorm", "layers.0.hidden_norm", "norm")
         tensors |= {f"{name}.weight": torch.ones(width) for name in norms}

@@ -23,10 +23,6 @@ HEADS: dict[str, type[LearnedHead]] = {
 }
 
 
-def head_class(method: str) -> type[LearnedHead]:
-    return HEADS[method]
-
-
 def find_method(spec: DrafterSpec) -> str | None:
     """None if the drafter's checkpoint is no head."""
     if not spec.model:

@@ -8,7 +8,7 @@ from tests.support.heads import assert_follows_equations, favouring, observed
 @pytest.mark.parametrize("method", LAYOUTS)
 def test_heads_follow_their_equations(tiny_model, tmp_path, monkeypatch, method):
     """The interpreter is slow, so the target takes its turn on it once for each kind of hidden state."""
-    for runner in ("runner.ModelRunner", "head.HeadRunner"):
+    for runner in ("runner.ModelRunner", "draft_head.HeadRunner"):
         monkeypatch.setattr(f"outrider.models.{runner}.measure_passes", lambda _: {1: 1.0})
     model = tiny_model(hidden_size=24, intermediate_size=29)
     head = publish(tmp_path, model, method)

@@ -6,7 +6,7 @@ import torch
 from outrider import StructuredOutputsParams
 from tests.support.engine import local, random_tokens
 from tests.support.replies import ask, bits, losing_the_scheduler
-from tests.support.tiny import RECURRENT_FAMILIES, hf_logits, load_hf_model, stock_greedy
+from tests.support.tiny import RECURRENT_FAMILIES, hf_greedy, hf_logits, load_hf_model
 
 pytestmark = pytest.mark.usefixtures("shared_compiler")
 
@@ -46,7 +46,7 @@ def test_greedy_tokens_and_logprobs_equal_hf(tiny_model, family, plain):
     hf_model, prompt = load_hf_model(tiny_model(family)), PROMPTS[-1]
     [reply] = ask(plain, [prompt])[0].outputs
     tokens = list(reply.token_ids)
-    assert tokens == stock_greedy(hf_model, prompt, 12)
+    assert tokens == hf_greedy(hf_model, prompt, 12)
     expected = hf_logits(hf_model, prompt + tokens)[len(prompt) - 1 :].log_softmax(-1)
     for token, ours, theirs in zip(tokens, reply.logprobs, expected, strict=False):
         assert ours[token].logprob == pytest.approx(theirs[token].item(), abs=5e-4)

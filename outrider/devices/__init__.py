@@ -1,10 +1,7 @@
 """One folder for each device family. A vendor's packages are imported only when a model is loaded on its device."""
 
-from typing import Any
-
 from outrider.devices import cpu, cuda, hpu, qaic
 from outrider.devices.family import Family
-from outrider.models.checkpoint import ModelSpec
 
 HOST = "cpu"  # the family that every machine has
 # In the order that `device="auto"` prefers.

@@ -32,7 +32,7 @@ class FusedPass:
         self._cache = cache
         self._states = states
         self._max_num_tokens = max_num_tokens
-        self._dtype: torch.dtype = self._layout.lm_head.input_dtype
+        self._dtype: Any = layout.lm_head.input_dtype
         self._inputs = Table(cache.table.words.device)  # tokens, positions and logits indices, side by side
         self._tables = [self._inputs, cache.table, *([states.table] if states else [])]
         layers: Any = layout.layers

@@ -9,7 +9,7 @@ from outrider.devices.cuda.logits import CudaLogits
 from outrider.errors import ServiceError
 from outrider.sampling.sample import SamplingMetadata, sample
 from tests.devices.cuda.support import DEVICE
-from tests.sampling.test_processors import row_of
+from tests.sampling.test_processors import context_of
 
 VOCAB = 700
 KEY = 0xF370734493198A2E
@@ -21,12 +21,12 @@ def mask_of(tokens):
 
 
 def sampled(mask=None, **options):
-    return row_of(mask, **{"temperature": 0.8, "noise_key": KEY} | options)
+    return context_of(mask, **{"temperature": 0.8, "noise_key": KEY} | options)
 
 
 # Row 0 is random, row 1 is full of ties, and row 2 favours the tokens that have been said.
 QUESTIONS = {
-    "ties": SamplingMetadata(1, row_of(), 5, num_top_logprobs=3),
+    "ties": SamplingMetadata(1, context_of(), 5, num_top_logprobs=3),
     "noise": SamplingMetadata(0, sampled(), 8, num_top_logprobs=0),
     "top_k with ties": SamplingMetadata(1, sampled(top_k=9), num_top_logprobs=0, mode="processed_logprobs"),
     "top_p": SamplingMetadata(0, sampled(top_p=0.9), num_top_logprobs=0, mode="processed_logprobs"),
@@ -34,12 +34,14 @@ QUESTIONS = {
     "all truncations": SamplingMetadata(
         0, sampled(min_p=1e-3, top_k=6, top_p=0.8), 8, False, (), 7, "processed_logits"
     ),
-    "penalties": SamplingMetadata(2, row_of(logit_bias={4: 9.0, 1: -50.0, 650: 30.0}, **PENALTIES), 7),
-    "penalties below zero": SamplingMetadata(2, row_of(mask_of([1, 2, 6]), logit_bias={1: -50.0}, **PENALTIES), 4),
-    "frequency alone": SamplingMetadata(2, row_of(frequency_penalty=0.5), 6),
+    "penalties": SamplingMetadata(2, context_of(logit_bias={4: 9.0, 1: -50.0, 650: 30.0}, **PENALTIES), 7),
+    "penalties below zero": SamplingMetadata(2, context_of(mask_of([1, 2, 6]), logit_bias={1: -50.0}, **PENALTIES), 4),
+    "frequency alone": SamplingMetadata(2, context_of(frequency_penalty=0.5), 6),
     "mask": SamplingMetadata(0, sampled(mask_of([31, 32, 699])), 5, num_top_logprobs=2, mode="raw_logits"),
-    "held back": SamplingMetadata(2, row_of(min_tokens=7, stop_token_ids=frozenset({1, 2, 3})), 3),
-    "nothing else left": SamplingMetadata(0, row_of(mask_of([9]), min_tokens=7, stop_token_ids=frozenset({9, 10})), 2),
+    "held back": SamplingMetadata(2, context_of(min_tokens=7, stop_token_ids=frozenset({1, 2, 3})), 3),
+    "nothing else left": SamplingMetadata(
+        0, context_of(mask_of([9]), min_tokens=7, stop_token_ids=frozenset({9, 10})), 2
+    ),
     "ratio": SamplingMetadata(2, sampled(top_k=5), scored_tokens=[3, 600, 1], num_top_logprobs=1),
     "nothing outside": SamplingMetadata(0, sampled(mask_of([8, 300])), scored_tokens=[300, 8], num_top_logprobs=0),
     "prompt": SamplingMetadata(1, None, 0, False, [400], 2),
@@ -76,7 +78,7 @@ def test_answers_equal_the_hosts(logits):
 
 @pytest.mark.parametrize("vocab_size", [690, 704])
 def test_a_drafters_rows_are_cut_or_padded(logits, vocab_size):
-    metadata = [SamplingMetadata(1, row_of(mask_of([5, 689, 695, 702])), 4)]
+    metadata = [SamplingMetadata(1, context_of(mask_of([5, 689, 695, 702])), 4)]
     assert sample(on_card(logits), metadata, vocab_size)(0) == sample(logits, metadata, vocab_size)(0)
 
 
@@ -84,7 +86,8 @@ def test_a_drafters_rows_are_cut_or_padded(logits, vocab_size):
 def test_logits_that_are_not_finite_fail_their_own_row(logits, value):
     logits[0, 600] = value
     outputs = sample(
-        on_card(logits), [SamplingMetadata(0, sampled(top_p=0.5), num_top_logprobs=1), SamplingMetadata(2, row_of())]
+        on_card(logits),
+        [SamplingMetadata(0, sampled(top_p=0.5), num_top_logprobs=1), SamplingMetadata(2, context_of())],
     )
     assert outputs(1).top_tokens == [logits[2].argmax()]
     with pytest.raises(ServiceError, match="not finite"):

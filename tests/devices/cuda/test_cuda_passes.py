@@ -16,7 +16,7 @@ from outrider.models.loading import read_config
 from outrider.models.runner import ModelRunner
 from outrider.sampling.sample import SamplingMetadata, sample
 from tests.devices.cuda.support import DEVICE, META, MetaCard, RecordedGraph, launches_go_to, recording, tensors_in
-from tests.sampling.test_processors import row_of
+from tests.sampling.test_processors import context_of
 from tests.support.tiny import hf_logits, load_hf_model
 
 TEXT = [17, 250, 3, 99]
@@ -86,7 +86,7 @@ def test_no_tensor_is_left_on_the_host_and_a_step_makes_one_copy_back(tiny_model
             logits = runner.forward([trial_seq(TEXT, 0, [1])])
             sample(
                 logits,
-                [SamplingMetadata(place, row_of(frequency_penalty=1.0), num_top_logprobs=2) for place in range(4)],
+                [SamplingMetadata(place, context_of(frequency_penalty=1.0), num_top_logprobs=2) for place in range(4)],
             )
     assert model_info.num_downloads == 1
     assert not (is_fused and model_info.num_blocking_uploads)

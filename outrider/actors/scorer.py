@@ -47,6 +47,7 @@ class Scorer:
             max_idle_blocks=runner.max_idle_blocks,
             num_states=runner.num_states,
             max_idle_states=runner.max_idle_states,
+            has_planned_files=not checkpoint.digest or checkpoint.resolve(checkpoint.source) == checkpoint,
         )
         send(m.SCHEDULER, self._ready)
 
@@ -108,7 +109,7 @@ class Scorer:
             new_blocks=[block],
             state=failed.state and m.StateUpdate(source=None, position=0, slot=failed.state.slot, verified=1),
         )
-        [scored] = self._score(m.ScoreBatch(0, [], [probe]), [self._update_sequence(probe)]).items
+        [scored] = self._score(m.ScoreBatch(step=0, moves=[], items=[probe]), [self._update_sequence(probe)]).items
         if scored.failure:
             raise ServiceError(f"every forward pass fails: {scored.failure.message}")
 

@@ -155,6 +155,7 @@ class ScorerReady(_Message):
     max_idle_blocks: int = 0  # the size of the prefix cache
     num_states: int = 0  # slots for recurrent states, if the model has any
     max_idle_states: int = 0
+    has_planned_files: bool = True  # whether the model's folder looks as it did to the launcher
 
 
 class ProposerSetup(_Message):

@@ -1,6 +1,6 @@
 """Shares out one scorer's token budget and KV cache blocks.
 
-A request needs `known + drafted - computed` tokens. That one rule covers prefill, decode, verification and resuming.
+A request needs `len(tokens) + len(draft) - num_computed` tokens, whether it prefills, decodes, verifies or resumes.
 """
 
 import bisect
@@ -97,7 +97,7 @@ class Planner:
         return batch
 
     def keep_accepted(self, scheduled: ScheduledRequest, path: list[int]) -> None:
-        """Keeps the KV cache slots of the accepted draft tokens. The others are dropped by lowering a counter."""
+        """Keeps the KV cache slots of the accepted draft tokens. `num_computed` stops before the others."""
         request, first = scheduled.request, scheduled.end_position
         self._moves += self.pool.compaction(request.blocks, first, [first + index for index in path])
         request.num_computed = first + len(path)

@@ -28,9 +28,10 @@ class _Step:
     requests: list[Request] = field(default_factory=list)
     drafts: dict[int, Draft] = field(default_factory=dict)
     draft_seconds: float | None = None  # None if no draft was asked for
-    batch: dict[int, ScheduledRequest] = field(default_factory=dict)  # from when it is sent to the scorer
+    batch: dict[int, ScheduledRequest] = field(default_factory=dict)
     hidden_states: dict[int, tuple[int, int]] = field(default_factory=dict)
     sent_at: float = 0.0
+    is_verifying: bool = False
 
     def unfinished(self) -> list[Request]:
         return [each.request for each in self.batch.values() if not each.request.finish_reason]
@@ -53,7 +54,7 @@ class ReplicaScheduler:
             paged=capabilities.paged,
         )
         self._context = context
-        self._on_progress = on_progress
+        self._on_progress = on_progress  # `Scheduler._on_progress`
         self._trees = capabilities.trees and spec.trees
         self._max_draft_size = spec.num_speculative_tokens
         if capabilities.max_draft_size is not None:
@@ -114,6 +115,7 @@ class ReplicaScheduler:
         proposer, scheduled = step.proposer, self.planner.plan(step.requests, step.drafts)
         if not scheduled:
             return None
+        step.is_verifying = True
         step.batch = {each.request.key: each for each in scheduled}
         step.hidden_states = proposer.hidden_states.plan(scheduled) if proposer else {}
         batch = m.ScoreBatch(
@@ -123,7 +125,7 @@ class ReplicaScheduler:
             proposer=proposer.address if proposer and step.hidden_states else None,
         )
         self._send(step, self.address, batch)
-        if proposer and (preload := proposer.preload(step.requests)):
+        if proposer and (preload := proposer.preload(each.request for each in scheduled)):
             self._context.send(proposer.address, preload)
         return (yield batch.step)
 
@@ -163,7 +165,7 @@ class ReplicaScheduler:
     def start_steps(self, proposer: ProposerClient | None) -> None:
         """As many as may be in flight. First, those whose drafts are late go on without."""
         for step_id, (step, _) in list(self._in_flight.items()):
-            if step.proposer and not step.batch:
+            if step.proposer and not step.is_verifying:
                 step.proposer.is_late |= self._context.clock() > step.sent_at + self._context.spec.draft_deadline
                 if step.proposer.is_late:
                     self.resume(step_id, None)
@@ -179,7 +181,7 @@ class ReplicaScheduler:
 
     def abandon_steps(self) -> list[Request]:
         """Gives up on the steps that are being verified, and returns their requests."""
-        verifying = [step_id for step_id, (step, _) in self._in_flight.items() if step.batch]
+        verifying = [step_id for step_id, (step, _) in self._in_flight.items() if step.is_verifying]
         return [request for step_id in verifying for request in self._in_flight.pop(step_id)[0].unfinished()]
 
     def replay(self, requests: list[Request]) -> None:

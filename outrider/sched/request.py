@@ -84,10 +84,14 @@ class Request:
         if tokens:
             self.num_crashes = 0
             prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
-        logprobs = result.logprobs[: len(tokens)]
-        text, num_cached = self.text.take(), self.num_cached_tokens or 0
         return Progress(
-            self.spec.id, tokens, text, num_drafted, logprobs, prompt_logprobs, num_cached_tokens=num_cached
+            self.spec.id,
+            tokens=tokens,
+            text=self.text.take(),
+            num_drafted=num_drafted,
+            logprobs=result.logprobs[: len(tokens)],
+            prompt_logprobs=prompt_logprobs,
+            num_cached_tokens=self.num_cached_tokens or 0,
         )
 
     def resume(self) -> None:

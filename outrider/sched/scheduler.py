@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from outrider.errors import Failure
+from outrider.errors import ConfigError, Failure
 from outrider.protocol import messages as m
 from outrider.sched.admission import admit_waiting
 from outrider.sched.autoscaling import Autoscaler
@@ -213,6 +213,8 @@ class Scheduler:
 
     def _on_scorer(self, address: str, scorer: m.ScorerReady) -> None:
         if not self._knows_model:
+            if not scorer.has_planned_files:  # the service's fingerprint is of those
+                raise ConfigError(f"the {address} finds other files in the model's folder than the launcher did")
             self._learn_model(m.Serving(scorer.model_info, scorer.weights_id, scorer.capabilities.numeric_class))
         if reason := _mismatch(scorer, self._serving):
             failure = Failure("config", f"the {address} {reason}")

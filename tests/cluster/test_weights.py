@@ -1,16 +1,21 @@
 """A service keeps the weights that it started with, whatever becomes of their folder."""
 
+import functools
 import json
 import os
 import shutil
 import signal
+from pathlib import Path
 from unittest import mock
 
 import pytest
 from safetensors.torch import load_file, save_file
 
-from outrider import LLM, ConfigError, ServiceError
+from outrider import LLM, Config, ConfigError, ServiceError
 from outrider.actors import scorer
+from outrider.client.handle import Handle
+from outrider.cluster.local import LocalConnection
+from outrider.cluster.plan import make_plan
 from outrider.models.checkpoint import Checkpoint
 from tests.support.cluster import Cluster, wait_until
 from tests.support.engine import greedy, local, reply
@@ -36,12 +41,15 @@ def change_one_weight(folder):
 
 
 def test_weights_that_change_while_they_load_are_refused(folder):
-    def load_and_change(spec, load=scorer.load_runner):
-        runner = load(spec)
+    def load_and_change(*arguments, load=scorer.load_target_runner):
+        runner = load(*arguments)
         change_one_weight(folder)
         return runner
 
-    with mock.patch.object(scorer, "load_runner", load_and_change), pytest.raises(ConfigError, match="changed while"):
+    with (
+        mock.patch.object(scorer, "load_target_runner", load_and_change),
+        pytest.raises(ConfigError, match="changed while"),
+    ):
         local(folder)
 
 
@@ -81,3 +89,10 @@ def test_weights_are_told_apart_by_the_files_that_load(tmp_path):
     first = weights_id(**{"config.json": "{}", "a.safetensors": "a", "b.safetensors": "b"}, **index("a.safetensors"))
     assert weights_id(**{"training_args.bin": "x", "b.safetensors": "c"}) == first
     assert len({first, weights_id(**index("b.safetensors")), weights_id(**{"b.safetensors": "d"})}) == 3
+
+
+def test_a_service_does_not_start_on_other_weights_than_its_fingerprint_names(folder, tiny_model):
+    plan = make_plan(Config(model=str(folder), placement="local"))
+    shutil.copy(Path(tiny_model(vocab_size=20_000, seed=1), "model.safetensors"), folder)
+    with pytest.raises(ConfigError, match="than the launcher"):
+        Handle(functools.partial(LocalConnection, plan))

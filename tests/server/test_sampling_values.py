@@ -37,7 +37,7 @@ def test_a_seed_of_minus_one_is_no_seed(http):
         ({"logprobs": True}, {"logprobs": 1}),
         ({"logit_bias": {"8": 1000, "9": 101}}, {"logit_bias": {"8": 100, "9": 100}}),
         ({"stop": [], "stop_token_ids": [], "logit_bias": {}}, {}),
-        (dict.fromkeys(SamplingParams.model_fields.keys() - {"seed", "ignore_eos"}), {}),
+        (dict.fromkeys(sorted(SamplingParams.model_fields.keys() - {"seed", "ignore_eos"})), {}),
     ],
     ids=lambda fields: str(fields)[:30],
 )

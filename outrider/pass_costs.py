@@ -48,18 +48,14 @@ class PassCosts:
 
     def token_seconds(self, num_tokens: int, count: int) -> np.ndarray:
         """What each of `count` further tokens adds, along the curve's lower convex hull, so that it never falls."""
-        corners = [
-            num_tokens,
-            *(size for size in self._sizes if num_tokens < size < num_tokens + count),
-            num_tokens + count,
-        ]
+        between = (size for size in self._sizes if num_tokens < size < num_tokens + count)
+        corners = [num_tokens, *between, num_tokens + count]
         heights = np.interp(corners, self._sizes, self._seconds).tolist()
         added = np.empty(count)
         at = 0
         while at < len(corners) - 1:
-            slope, end = min(
-                ((heights[to] - heights[at]) / (corners[to] - corners[at]), to) for to in range(at + 1, len(corners))
-            )
+            later = range(at + 1, len(corners))
+            slope, end = min(((heights[to] - heights[at]) / (corners[to] - corners[at]), to) for to in later)
             added[corners[at] - num_tokens : corners[end] - num_tokens] = slope
             at = end
         return added

@@ -35,9 +35,8 @@ def hidden_states(subject: Subject) -> None:
     with torch.no_grad():
         states = tiny.load_hf_model(subject.model())(torch.tensor([_TOKENS]), output_hidden_states=True).hidden_states
     for layer_id, got in zip(_AUX_LAYER_IDS, aux_states.float().chunk(len(_AUX_LAYER_IDS), dim=1), strict=True):
-        _expect_near(
-            got.numpy(), states[layer_id][0].numpy(), f"the hidden states of layer {layer_id} differ from HF's"
-        )
+        expected = states[layer_id][0].numpy()
+        _expect_near(got.numpy(), expected, f"the hidden states of layer {layer_id} differ from HF's")
 
 
 def heads(subject: Subject) -> None:

@@ -109,9 +109,8 @@ def print_benchmark(report: Json) -> None:
     runs = report["placements"]
     print(f"\nLlama {report['shape']}, random weights: a pass reads {report['bytes_read_in_a_pass'] / 1e9:.3g} GB")
     if bandwidth := report["bandwidth_gb_per_second"]:
-        print(
-            f"Memory bandwidth: {bandwidth:.0f} GB/s, {'measured' if report['bandwidth_is_measured'] else 'as given'}"
-        )
+        origin = "measured" if report["bandwidth_is_measured"] else "as given"
+        print(f"Memory bandwidth: {bandwidth:.0f} GB/s, {origin}")
     print(" " * 34 + "".join(f"{placement:>18}" for placement in runs))
     for key, (title, form) in _ROWS.items():
         cells = ("-" if run.get(key) is None else form.format(run[key]) for run in runs.values())

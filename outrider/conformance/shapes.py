@@ -44,9 +44,8 @@ def save_llama(folder: Path, shape: str) -> int:
     offsets, files = random.Random(0), {name: f"{name}.safetensors" for name in weights}
     for name, weight in weights.items():
         values = pool[offsets.randrange(_NUM_OFFSETS) :][: weight.numel()].view(weight.shape)
-        save_file(
-            {name: values if weight.ndim > 1 else torch.ones_like(values)}, folder / files[name], {"format": "pt"}
-        )
+        values = values if weight.ndim > 1 else torch.ones_like(values)
+        save_file({name: values}, folder / files[name], {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)

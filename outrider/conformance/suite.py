@@ -91,9 +91,8 @@ def chunking(subject: Subject) -> None:
 
 def long_prompt(subject: Subject) -> None:
     """It takes several passes and, where the cache is paged, several blocks."""
-    expect_hf(
-        subject.plain, case(8 + (subject.capabilities.block_size if subject.capabilities.paged else 64), max_tokens=3)
-    )
+    block = subject.capabilities.block_size if subject.capabilities.paged else 64
+    expect_hf(subject.plain, case(block + 8, max_tokens=3))
 
 
 def preemption(subject: Subject) -> None:
@@ -118,16 +117,14 @@ def prefix_hits(subject: Subject) -> None:
     expect(output.num_cached_tokens >= block or not subject.capabilities.paged, "the shared prefix was computed again")
 
 
-def lookup(subject: Subject, method: str) -> None:
-    with subject.engine(**_chains(method=method)) as llm:
+def drafting(subject: Subject, **speculative_config: Any) -> None:
+    with subject.engine(**_chains(**speculative_config)) as llm:
         subject.expect_plain(llm, _MIXED)
         _expect_accepted(llm)
 
 
 def draft_model(subject: Subject) -> None:
-    with subject.engine(**_chains(method="draft_model", model=subject.model(noise=0.05))) as llm:
-        subject.expect_plain(llm, _MIXED)
-        _expect_accepted(llm)
+    drafting(subject, method="draft_model", model=subject.model(noise=0.05))
 
 
 def rollback(subject: Subject, family: str = "llama", **options: Any) -> None:
@@ -161,19 +158,10 @@ def _verify_trees(subject: Subject, each: Case, plain: LLM, **options: Any) -> N
             _expect_accepted(llm)
 
 
-def sliding_window(subject: Subject) -> None:
-    if not subject.is_refused(Feature.SLIDING_WINDOW, lambda: subject.engine("qwen2").close()):
-        rollback(subject, "qwen2")
-
-
-def recurrent(subject: Subject, family: str) -> None:
-    if not subject.is_refused(Feature.RECURRENT, lambda: subject.engine(family).close()):
-        rollback(subject, family)
-
-
-def int8(subject: Subject) -> None:
-    if not subject.is_refused(Feature.INT8, lambda: subject.engine(quantization="int8").close()):
-        rollback(subject, quantization="int8")
+def optional(subject: Subject, feature: Feature, family: str = "llama", **options: Any) -> None:
+    """The device either refuses the feature by name, or passes `rollback` with it."""
+    if not subject.is_refused(feature, lambda: subject.engine(family, **options).close()):
+        rollback(subject, family, **options)
 
 
 def grammar(subject: Subject) -> None:
@@ -214,18 +202,18 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
     "long_prompt": long_prompt,
     "preemption": preemption,
     "prefix_hits": prefix_hits,
-    "ngram": functools.partial(lookup, method="ngram"),
-    "suffix": functools.partial(lookup, method="suffix"),
+    "ngram": functools.partial(drafting, method="ngram"),
+    "suffix": functools.partial(drafting, method="suffix"),
     "draft_model": draft_model,
     "hidden_states": heads.hidden_states,
     "heads": heads.heads,
     "rollback": rollback,
     "trees": trees,
-    "sliding_window": sliding_window,
-    "mamba": functools.partial(recurrent, family="mamba"),
-    "mamba2_hybrid": functools.partial(recurrent, family="bamba"),
-    "delta_rule_hybrid": functools.partial(recurrent, family="qwen3_next"),
-    "int8": int8,
+    "sliding_window": functools.partial(optional, feature=Feature.SLIDING_WINDOW, family="qwen2"),
+    "mamba": functools.partial(optional, feature=Feature.RECURRENT, family="mamba"),
+    "mamba2_hybrid": functools.partial(optional, feature=Feature.RECURRENT, family="bamba"),
+    "delta_rule_hybrid": functools.partial(optional, feature=Feature.RECURRENT, family="qwen3_next"),
+    "int8": functools.partial(optional, feature=Feature.INT8, quantization="int8"),
     "grammar": grammar,
     "real_sizes": real_sizes,
 }

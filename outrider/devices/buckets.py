@@ -56,9 +56,7 @@ def padded(rows: Iterable[Sequence[int]], size: tuple[int, int], filler: int, dt
 
 class Buckets:
     def __init__(self, shapes: Iterable[Shape]) -> None:
-        self.shapes = sorted(
-            set(shapes), key=lambda shape: (shape.last_only, shape.batch * shape.tokens, shape.context)
-        )
+        self.shapes = sorted(set(shapes), key=lambda each: (each.last_only, each.batch * each.tokens, each.context))
         self._max_num_tokens = max(shape.tokens for shape in self.shapes if not shape.last_only)
         self._max_prefill_tokens = max((shape.tokens for shape in self.shapes if shape.last_only), default=0)
 
@@ -66,9 +64,8 @@ class Buckets:
         """Covers each token once, and a sequence's tokens in order. Short pieces fill up the batches of long ones."""
         pending, num_outputs = [], 0
         for seq in seqs:
-            pending.append(
-                self._piece(seq, 0, {index: row for row, index in enumerate(seq.logits_indices, num_outputs)})
-            )
+            outputs = {index: row for row, index in enumerate(seq.logits_indices, num_outputs)}
+            pending.append(self._piece(seq, 0, outputs))
             num_outputs += len(seq.logits_indices)
         while pending:
             pending.sort(key=lambda piece: (-len(piece.indices), -piece.slots.stop))

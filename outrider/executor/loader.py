@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from outrider.devices import FAMILIES
-from outrider.devices.family import Feature, RankSetup
+from outrider.devices.family import Feature
 from outrider.drafters.spec import DrafterSpec
 from outrider.errors import ConfigError
 from outrider.models.checkpoint import ModelSpec
@@ -42,7 +42,7 @@ def load_runner(spec: ModelSpec) -> "Runner":
             require(spec.device, Feature.SLIDING_WINDOW, is_short, advice=f". Set max_model_len to {window}")
         traits.check_layer_types(ATTENTION_LAYERS | RECURRENT_LAYERS)
     if spec.tp_size > 1:
-        return TensorParallelRunner(spec, config, *prepare_rank(spec, config))
+        return TensorParallelRunner(spec, config, *family.prepare_rank(spec, config))
     return family.create_runner(spec, config)
 
 
@@ -56,10 +56,6 @@ def load_target_runner(spec: ModelSpec, drafter: DrafterSpec | None) -> "Runner"
 def load_head_runner(spec: ModelSpec, head: "DraftHead", target_config: Any) -> "HeadRunner":
     require(spec.device, Feature.HIDDEN_STATES, is_needed=True)
     return FAMILIES[spec.device].create_head_runner(spec, head, target_config)
-
-
-def prepare_rank(spec: ModelSpec, config: Any) -> RankSetup:
-    return FAMILIES[spec.device].prepare_rank(spec, config)
 
 
 def require(device: str, feature: Feature, is_needed: bool, advice: str = "") -> None:

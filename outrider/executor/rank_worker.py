@@ -7,9 +7,9 @@ import threading
 from multiprocessing.connection import Connection
 
 from outrider.child_process import connect_to_parent
+from outrider.devices import FAMILIES
 from outrider.errors import Failure
 from outrider.executor import commands
-from outrider.executor.loader import prepare_rank
 
 
 def main() -> None:
@@ -39,7 +39,7 @@ def _serve(driver: Connection, inbox: queue.SimpleQueue[bytes]) -> None:
 
     load = commands.decode(inbox.get())
     assert isinstance(load, commands.Load)
-    library, load_rank = prepare_rank(load.model, read_config(load.model))
+    library, load_rank = FAMILIES[load.model.device].prepare_rank(load.model, read_config(load.model))
     driver.send_bytes(commands.encode(None))
     runner = load_rank(TPGroup(library, load.store_path, load.rank, load.model.tp_size))
     while True:

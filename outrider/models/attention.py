@@ -13,6 +13,7 @@ IMPLEMENTATION = "outrider"
 # Gets the layer, then queries, keys and values as [batch, heads, tokens, head size], then the mask and the options.
 # Gives [batch, tokens, heads, head size]. A decoder is given one as `outrider_attend`.
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
+Windows = Sequence[int | None]  # for each call of attention, as the reference found them
 
 
 def attention(
@@ -32,10 +33,8 @@ def attention(
 AttentionInterface.register(IMPLEMENTATION, attention)
 
 
-def trace_attention(
-    decode: Callable[[Attend], object], windows: Sequence[int | None]
-) -> list[tuple[nn.Module, AttentionSpec]]:
-    """Each call of attention in a pass. `windows` are the reference's; the attention heads are this rank's."""
+def trace_attention(decode: Callable[[Attend], object], windows: Windows) -> list[tuple[nn.Module, AttentionSpec]]:
+    """Each call of attention in a pass. The attention heads are this rank's."""
     layers: list[tuple[nn.Module, AttentionSpec]] = []
 
     def note_layer(

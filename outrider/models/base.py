@@ -11,7 +11,7 @@ from outrider.errors import ConfigError
 from outrider.model_info import ModelInfo
 from outrider.models.batch import SequenceInput
 from outrider.models.checkpoint import ModelSpec
-from outrider.models.memory import gb
+from outrider.models.loading import gb
 from outrider.models.reference import find_difference
 from outrider.pass_costs import measure_passes
 from outrider.protocol.messages import Capabilities, StateUpdate
@@ -64,8 +64,8 @@ class Runner(ABC):
     def close(self) -> None:  # noqa: B027
         """Ends any processes that it started, and gives back any devices that it claimed."""
 
-    def _size_cache(self, spec: ModelSpec, block_bytes: int, free_bytes: int) -> int:
-        """The number of KV cache blocks. Set `max_idle_blocks` first."""
+    def _size_cache(self, spec: ModelSpec, block_bytes: int, free_bytes: int) -> None:
+        """Sets `num_blocks` and `max_idle_blocks`."""
         budget = spec.kv_cache_memory_bytes or int(self._cache_share * free_bytes)
         if budget > free_bytes:
             raise ConfigError(f"too little memory: kv_cache_memory_bytes is {gb(budget)}, and {gb(free_bytes)} is free")
@@ -77,7 +77,8 @@ class Runner(ABC):
                 f"and there is {gb(budget)}, enough for {budget // block_bytes * block_size} tokens. "
                 "Lower max_model_len or raise kv_cache_memory_bytes"
             )
-        return min(budget // block_bytes, (per_request + 1) * spec.max_num_seqs + self.max_idle_blocks)
+        self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes
+        self.num_blocks = min(budget // block_bytes, (per_request + 1) * spec.max_num_seqs + self.max_idle_blocks)
 
     def _trial_texts(self) -> list[list[int]]:
         length = min(_TRIAL_TOKENS, self.max_num_tokens // 2, self.max_model_len)

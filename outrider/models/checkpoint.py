@@ -13,12 +13,7 @@ import xxhash
 from outrider.errors import ConfigError
 
 _NUM_SAMPLES, _SAMPLE_BYTES = 256, 4096
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_WEIGHT_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
 
 
 class Checkpoint(msgspec.Struct, frozen=True):

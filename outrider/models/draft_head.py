@@ -16,6 +16,11 @@ from outrider.sampling.sample import MISSING_LOGIT, Logits
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # as `PagedCache.attend`
 
 
+def of_stage(modules: nn.ModuleList, stage: int) -> nn.Module:
+    """The last module also serves all later stages."""
+    return modules[min(stage, len(modules) - 1)]
+
+
 class DraftHead(nn.Module, ABC):
     """Turns the target's hidden states at a position, and the token after it, into a state that predicts the next.
 
@@ -28,18 +33,16 @@ class DraftHead(nn.Module, ABC):
     state_width: int
     context: int
     attention: tuple[AttentionSpec, ...] = ()  # without any, only the last position's hidden states matter
+    lm_heads: nn.ModuleList  # see `of_stage`
     columns: Tensor | None  # for each token, its LM head row, or one past the last; None if each has its own
 
     @abstractmethod
     def advance(self, inputs: Tensor, tokens: Tensor, positions: Tensor, stage: int, attend: Attend) -> Tensor:
         """`inputs` is [tokens, width]: the target's hidden states at stage 0, and later the parents' states."""
 
-    @abstractmethod
     def predict(self, states: Tensor, stage: int) -> Tensor:
         """The input of the LM head."""
-
-    @abstractmethod
-    def output(self, stage: int) -> nn.Module: ...
+        return states
 
     def stage_of(self, depth: int) -> int:
         return min(depth, self.num_stages - 1)
@@ -49,7 +52,7 @@ class DraftHead(nn.Module, ABC):
 
     def logits(self, states: Tensor, stage: int) -> Tensor:
         """By the target's token ids, which a request's noise, bias and grammar refer to."""
-        logits = self.output(stage)(self.predict(states, stage)).float()
+        logits = of_stage(self.lm_heads, stage)(self.predict(states, stage)).float()
         if self.columns is None:
             return logits
         return nn.functional.pad(logits, (0, 1), value=MISSING_LOGIT).index_select(1, self.columns)
@@ -84,9 +87,7 @@ class BackendHeadRunner(HeadRunner):
         swap_modules(head, backend, head.context)
         head.float().to(self._device)
         if head.attention:
-            block_bytes = backend.block_bytes(head.attention)
-            self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes
-            self.num_blocks = self._size_cache(spec, block_bytes, backend.free_bytes())
+            self._size_cache(spec, backend.block_bytes(head.attention), backend.free_bytes())
         self._cache = backend.new_cache(head.attention, max(1, self.num_blocks), self.max_slots)
 
     @torch.inference_mode()

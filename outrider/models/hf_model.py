@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from outrider.errors import ConfigError
-from outrider.models.attention import IMPLEMENTATION, Attend, trace_attention
+from outrider.models.attention import IMPLEMENTATION, Attend, Windows, trace_attention
 from outrider.models.backend import AttentionSpec, Backend, PagedCache, batch_tensors, device_of, logits_handover
 from outrider.models.batch import FlatBatch
 from outrider.models.hidden_states import FINAL, HiddenStateBuffer, watch_layers
@@ -25,12 +24,7 @@ from outrider.sampling.sample import Logits
 
 class HFModel:
     def __init__(
-        self,
-        model: Any,
-        backend: Backend,
-        max_positions: int,
-        windows: Sequence[int | None],
-        aux_buffer: HiddenStateBuffer | None,
+        self, model: Any, backend: Backend, context: int, windows: Windows, aux_buffer: HiddenStateBuffer | None
     ) -> None:
         self._aux_buffer = aux_buffer
         self._decoder = model.get_decoder()
@@ -49,7 +43,7 @@ class HFModel:
         embedding = model.get_input_embeddings()
         is_tied = embedding.weight is lm_head.weight
         model.set_output_embeddings(self._lm_head)
-        swap_modules(self._decoder, backend, max_positions)
+        swap_modules(self._decoder, backend, context)
         if is_tied and (rows := backend.weight_rows(self._lm_head)):  # so that the table is held once
             embedding.table = rows
         self._decoder.float().to(self._device)  # and not a multimodal model's other parts, which never run
@@ -93,7 +87,7 @@ class HFModel:
         return outputs.last_hidden_state[0]
 
     @torch.inference_mode()
-    def _trace(self, windows: Sequence[int | None]) -> list[AttentionSpec]:
+    def _trace(self, windows: Windows) -> list[AttentionSpec]:
         def skip_scan(index: int, inputs: Tensor) -> Tensor:
             return inputs.new_zeros(len(inputs), self.recurrences[index].num_channels)
 

@@ -92,10 +92,8 @@ def _mamba2(decoder: Any, lm_head: nn.Module) -> DecoderLayout:
 
 def _bamba(decoder: Any, lm_head: nn.Module) -> DecoderLayout:
     layers = [_gated_layer(layer, layer.pre_ff_layernorm, layer.feed_forward) for layer in decoder.layers]
-    rotations = decoder.rotary_emb.table()
-    return DecoderLayout(
-        lambda tokens, _: decoder.embed_tokens(tokens), rotations, layers, decoder.final_layernorm, lm_head
-    )
+    rotations, norm = decoder.rotary_emb.table(), decoder.final_layernorm
+    return DecoderLayout(lambda tokens, _: decoder.embed_tokens(tokens), rotations, layers, norm, lm_head)
 
 
 def _granite_hybrid(decoder: Any, lm_head: nn.Module) -> DecoderLayout | None:

@@ -18,14 +18,8 @@ from outrider.model_info import ModelInfo
 from outrider.models.checkpoint import Checkpoint, ModelSpec
 from outrider.models.traits import ModelTraits
 
-_SAMPLING_DEFAULTS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_new_tokens": "max_tokens",
-}
+_SAMPLING_DEFAULTS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+_SAMPLING_DEFAULTS["max_new_tokens"] = "max_tokens"
 
 
 @contextlib.contextmanager
@@ -146,21 +140,30 @@ def context_length(spec: ModelSpec, config: Any) -> int:
     traits = ModelTraits(config)
     if spec.max_model_len is None:
         return traits.default_context
-    longest = traits.longest_context
+    name, longest = spec.checkpoint.source, traits.longest_context
     if spec.max_model_len > longest:
-        raise ConfigError(
-            f"max_model_len is {spec.max_model_len}, but {spec.checkpoint.source} has {longest} positions"
-        )
+        raise ConfigError(f"max_model_len is {spec.max_model_len}, but {name} has {longest} positions")
     return spec.max_model_len
 
 
-def count_weight_bytes(spec: ModelSpec, config: Any, widens: bool = False) -> int:
+def count_weight_bytes(spec: ModelSpec, config: Any, widens: bool) -> int:
     """What the weights will take, known before any is downloaded."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     stays_float32 = config.dtype == torch.float32 and spec.dtype in ("auto", "float32")
     width = 1 if spec.quantization else 4 if stays_float32 or (widens and spec.dtype == "float32") else 2
     return width * sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False))
+
+
+def check_weights_fit(spec: ModelSpec, config: Any, free_bytes: int, widens: bool = False) -> None:
+    """`widens` is for a device on which dtype="float32" widens the weights too."""
+    name, needed = spec.checkpoint.source, count_weight_bytes(spec, config, widens)
+    if needed > free_bytes:
+        raise ConfigError(f"too little memory: {name} needs {gb(needed)} for its weights, and {gb(free_bytes)} is free")
+
+
+def gb(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.3g} GB"
 
 
 def _stores_float32(spec: ModelSpec) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from outrider.errors import ConfigError
 from outrider.models.backend import Backend
-from outrider.models.recurrence import Recurrence
+from outrider.models.recurrence import Kind, Recurrence
 
 Scan = Callable[[int, Tensor], Tensor]
 _UNIT_EPSILON = 1e-6  # of the delta rule's scaling of keys and queries to length 1
@@ -56,9 +56,8 @@ class Mixer(nn.Module):
             raise ConfigError("its convolution is not depthwise and undilated, with SiLU or no activation")
         width = conv.in_channels
         parameters = _columns(width, torch.zeros(width) if conv.bias is None else conv.bias, conv.weight)
-        self.conv = scans.add(
-            Recurrence("conv_silu" if activation else "conv", parameters, conv.kernel_size[0] - 1, width)
-        )
+        kind: Kind = "conv_silu" if activation else "conv"
+        self.conv = scans.add(Recurrence(kind, parameters, conv.kernel_size[0] - 1, width))
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return self.original.out_proj(self.mix(hidden_states[0]))[None]
@@ -85,12 +84,10 @@ class SelectiveMixer(Mixer):
         self.scan = scans.add(Recurrence("selective", parameters, depth, 2 * (width + depth)))
 
     def mix(self, hidden: Tensor) -> Tensor:
-        original = self.original
+        original, depth = self.original, self.original.ssm_state_size
         x, gate = original.in_proj(hidden).chunk(2, dim=1)
         x = self.scans(self.conv, x)
-        step, b, c = original.x_proj(x).split(
-            [original.time_step_rank, original.ssm_state_size, original.ssm_state_size], dim=1
-        )
+        step, b, c = original.x_proj(x).split([original.time_step_rank, depth, depth], dim=1)
         if hasattr(original, "dt_layernorm"):
             step, b, c = original.dt_layernorm(step), original.b_layernorm(b), original.c_layernorm(c)
         return self.scans(self.scan, x, original.dt_proj(step), b, c) * self.silu(gate)
@@ -114,11 +111,8 @@ class ScalarDecayMixer(Mixer):
             step_limits=tuple(original.time_step_limit),
         )
         self.scan = scans.add(recurrence)
-        gains = (
-            norm.weight.split(getattr(norm, "group_size", width // original.n_groups))
-            if hasattr(norm, "weight")
-            else ()
-        )
+        group_size = getattr(norm, "group_size", width // original.n_groups)
+        gains = norm.weight.split(group_size) if hasattr(norm, "weight") else ()
         self.group_norms = nn.ModuleList(backend.norm(gain, None, norm.variance_epsilon, False) for gain in gains)
         self.gates_last = getattr(norm, "norm_before_gate", False)
 
@@ -157,9 +151,8 @@ class DeltaMixer(Mixer):
 
     def mix(self, hidden: Tensor) -> Tensor:
         original = self.original
-        parts = original.fix_query_key_value_ordering(
-            original.in_proj_qkvz(hidden[None]), original.in_proj_ba(hidden[None])
-        )
+        qkvz, ba = original.in_proj_qkvz(hidden[None]), original.in_proj_ba(hidden[None])
+        parts = original.fix_query_key_value_ordering(qkvz, ba)
         q, k, v, gate, beta, step = (part[0].flatten(1) for part in parts)
         q, k, v = self.scans(self.conv, q, k, v).split([original.key_dim, original.key_dim, original.value_dim], dim=1)
         k, q = _by_head(self.key_norm, k, original.head_k_dim), _by_head(self.query_norm, q, original.head_k_dim)

@@ -20,15 +20,10 @@ from outrider.models.traits import ModelTraits, scale_and_cap
 from outrider.models.widening import Widening
 
 _IMPLEMENTATION = "outrider_reference"
-# Options that every runner follows, and those that do not change the result. Only the mask decides a window.
-_KNOWN_OPTIONS = {"scaling", "softcap", "sliding_window", "position_ids", "use_cache", "return_dict"}
-_KNOWN_OPTIONS |= {
-    "output_attentions",
-    "output_hidden_states",
-    "output_router_logits",
-    "cache_position",
-    "logits_to_keep",
-}
+_FOLLOWED_OPTIONS = {"scaling", "softcap", "position_ids"}  # by every runner
+# These do not change the result. Only the mask decides a window.
+_HARMLESS_OPTIONS = {"sliding_window", "use_cache", "cache_position", "logits_to_keep", "return_dict"}
+_HARMLESS_OPTIONS |= {"output_attentions", "output_hidden_states", "output_router_logits"}
 _DEFAULTS = {"dropout": 0, "is_causal": True}
 _OPTION_NAMES = {"s_aux": "sinks"}
 _LM_HEAD_ROWS = 1024  # enough of the vocabulary to check what is done to the logits
@@ -117,7 +112,7 @@ def _inputs(traits: ModelTraits, texts: list[list[int]], context: int) -> dict[s
 def _check_options(options: dict[str, Any]) -> None:
     for name, value in options.items():
         is_default = value is None or (name in _DEFAULTS and value == _DEFAULTS[name])
-        if name not in _KNOWN_OPTIONS and not is_default:
+        if name not in _FOLLOWED_OPTIONS | _HARMLESS_OPTIONS and not is_default:
             raise ConfigError(f"its attention uses {_OPTION_NAMES.get(name, name)}, which Outrider lacks")
 
 

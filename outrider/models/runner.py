@@ -16,8 +16,7 @@ from outrider.models.checkpoint import ModelSpec
 from outrider.models.collectives import TPGroup
 from outrider.models.hf_model import HFModel
 from outrider.models.hidden_states import STORED, HiddenStateBuffer, HiddenStateCache
-from outrider.models.loading import load_model, read_model_info
-from outrider.models.memory import check_weights_fit, gb
+from outrider.models.loading import check_weights_fit, gb, load_model, read_model_info
 from outrider.models.recurrence import Recurrence, StateCache
 from outrider.models.reference import DRAFTING, take_reference
 from outrider.models.refusals import refusing
@@ -58,16 +57,16 @@ class ModelRunner(Runner):
         block_size = self.capabilities.block_size
         aux_bytes = block_size * aux_buffer.states[0].numel() * STORED.itemsize if aux_buffer else 0
         block_bytes = (backend.block_bytes(hf_model.attention_layers) + aux_bytes) * spec.tp_size
-        idle_bytes = spec.prefix_cache_bytes // (2 if hf_model.recurrences else 1)  # states get the other half
-        self.max_idle_blocks = idle_bytes // block_bytes
         self.states: StateCache | None = None
         if hf_model.recurrences:
             self.capabilities = msgspec.structs.replace(self.capabilities, trees=False)
-            self.max_idle_states = min(self.max_idle_blocks, idle_bytes // backend.state_bytes(hf_model.recurrences))
+            idle_bytes = spec.prefix_cache_bytes // 2  # for blocks, and as much for states
+            spec = msgspec.structs.replace(spec, prefix_cache_bytes=idle_bytes)
+            self.max_idle_states = idle_bytes // max(block_bytes, backend.state_bytes(hf_model.recurrences))
             self.num_states = self._size_states(spec, hf_model.recurrences, backend)
             self.states = backend.new_states(hf_model.recurrences, self.num_states)
         free = backend.free_bytes()
-        self.num_blocks = self._size_cache(spec, block_bytes, num_memories * (group.least(free) if group else free))
+        self._size_cache(spec, block_bytes, num_memories * (group.least(free) if group else free))
         self.cache = backend.new_cache(hf_model.attention_layers, self.num_blocks, self.max_slots)
         self._hidden_states = aux_buffer and HiddenStateCache(aux_buffer, self.num_blocks * block_size)
         layout = None if group else hf_model.layout()  # a fused pass cannot stop to exchange sums

@@ -21,9 +21,8 @@ class ModelTraits:
         """`config` is the whole model's, with any vision tower."""
         self._model_type, self._text = config.model_type, config.get_text_config()
         self.layer_types = set(getattr(self._text, "layer_types", None) or ())
-        self.is_recurrent = bool(self.layer_types & RECURRENT_LAYERS) or any(
-            hasattr(self._text, key) for key in _RECURRENT_KEYS
-        )
+        has_state = any(hasattr(self._text, key) for key in _RECURRENT_KEYS)
+        self.is_recurrent = has_state or bool(self.layer_types & RECURRENT_LAYERS)
         self.has_experts = any(getattr(self._text, key, 0) for key in _EXPERT_KEYS)
         self._rope = getattr(self._text, "rope_parameters", None) or {}
         self.is_longrope = self._rope.get("rope_type") == "longrope"

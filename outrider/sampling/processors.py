@@ -68,10 +68,8 @@ class SamplingContext:
             return
         generated, counts = self.request.output_counts(self.path)
         if sampling.repetition_penalty != 1:
-            seen, penalty = (
-                np.concatenate([self.request.prompt_ids(), generated]),
-                np.float32(sampling.repetition_penalty),
-            )
+            seen = np.concatenate([self.request.prompt_ids(), generated])
+            penalty = np.float32(sampling.repetition_penalty)
             scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         scores[generated] -= np.float32(sampling.frequency_penalty) * counts + np.float32(sampling.presence_penalty)
 

@@ -112,15 +112,13 @@ def _rank(
         return TokenLogprob(token, float(values[token] - offset), rank)
 
     def rank_of(token: int) -> int:  # ties go to the lowest id
-        return 1 + int(
-            np.count_nonzero(values[:token] >= values[token]) + np.count_nonzero(values[token:] > values[token])
-        )
+        value = values[token]
+        return 1 + int(np.count_nonzero(values[:token] >= value) + np.count_nonzero(values[token:] > value))
 
     if _needs_sorting(meta):
         order = np.argsort(-values, kind="stable")[: meta.num_top_logprobs]
         top_logprobs = order[values[order] > -np.inf].tolist()
     else:
         top_logprobs = gumbel_top_k(values, meta.num_top_logprobs)[0] if meta.num_top_logprobs else []
-    return [ranked(token, rank_of(token)) for token in tokens], [
-        ranked(t, rank) for rank, t in enumerate(top_logprobs, 1)
-    ]
+    candidates = [ranked(token, rank_of(token)) for token in tokens]
+    return candidates, [ranked(token, rank) for rank, token in enumerate(top_logprobs, 1)]

@@ -13,9 +13,8 @@ from outrider.sampling.sample import SamplerOutputs, SamplingMetadata
 
 def prompt_metadata(request: CachedRequestState, positions: range, first: int, mode: str) -> Iterator[SamplingMetadata]:
     """The rows of logits from `first` on predict the prompt's tokens at `positions`."""
-    options = SamplingMetadata(
-        0, None, num_top_tokens=0, noisy=False, num_top_logprobs=request.sampling.prompt_logprobs or 0, mode=mode
-    )
+    count = request.sampling.prompt_logprobs or 0
+    options = SamplingMetadata(0, None, num_top_tokens=0, noisy=False, num_top_logprobs=count, mode=mode)
     for row, position in enumerate(positions, first):
         yield options._replace(row_index=row, scored_tokens=[request.tokens[position]])
 

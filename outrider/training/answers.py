@@ -48,20 +48,14 @@ def batch_lines(requests: Sequence[TaskRequest], held_back: set[int], answers_ea
         if number not in held_back and answers_each > 1:
             samplings["sampled"] = {"temperature": _TEMPERATURE, "seed": number, "n": answers_each - 1}
         for name, sampling in samplings.items():
-            line = {
-                "custom_id": f"{number}-{name}",
-                "url": request.path,
-                "body": body | sampling | {"return_token_ids": True},
-            }
-            lines.append(json.dumps(line) + "\n")
+            sent = body | sampling | {"return_token_ids": True}
+            lines.append(json.dumps({"custom_id": f"{number}-{name}", "url": request.path, "body": sent}) + "\n")
     return "".join(lines)
 
 
 def answer(config: Config, lines: Path, results: Path) -> None:
-    with (
-        closing(Job(str(lines), str(results), Shard(), {"max_tokens": _DEFAULT_MAX_TOKENS})) as job,
-        LLM(config) as llm,
-    ):
+    defaults = {"max_tokens": _DEFAULT_MAX_TOKENS}
+    with closing(Job(str(lines), str(results), Shard(), defaults)) as job, LLM(config) as llm:
         print(job.run(llm))
 
 

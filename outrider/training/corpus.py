@@ -74,9 +74,8 @@ class Corpus:
 
             def rows(layer_id: int, a: int, b: int) -> Tensor:
                 stored, cut = file.get_slice(str(layer_id)), len(prompt)
-                return torch.cat(
-                    [stored[min(a, cut) : min(b, cut)], stored[skipped + max(a, cut) : skipped + max(b, cut)]]
-                )
+                in_prompt = stored[min(a, cut) : min(b, cut)]
+                return torch.cat([in_prompt, stored[skipped + max(a, cut) : skipped + max(b, cut)]])
 
             hidden_states = torch.cat([rows(layer_id, first, end) for layer_id in self._aux_layer_ids], dim=1)
             final_states = rows(FINAL, window.start, int(inside.max()) + 1)[inside - window.start]

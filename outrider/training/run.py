@@ -20,7 +20,7 @@ from outrider.errors import ConfigError
 from outrider.executor.loader import load_runner
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.hidden_states import FINAL, STORED
-from outrider.models.memory import gb
+from outrider.models.loading import gb
 from outrider.training import answers
 from outrider.training.corpus import Corpus, common_tokens, file_of
 from outrider.training.recording import Answered, is_recorded, record

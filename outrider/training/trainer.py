@@ -1,10 +1,11 @@
 """The training loop. It saves its state every minute, and a resumed run ends with the same weights."""
 
+import itertools
 import json
 import math
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -61,7 +62,7 @@ class Trainer:
 
     def acceptance(self, corpus: Corpus) -> list[float]:
         """For each depth, how often a greedy chain of draft tokens is accepted that far."""
-        batches = (corpus.batch(windows).to(self._device) for windows in _in_steps(corpus.windows))
+        batches = (corpus.batch(each).to(self._device) for each in itertools.batched(corpus.windows, _WINDOWS_PER_STEP))
         return torch.cat([self._objective.accepted(self.head, batch) for batch in batches]).float().mean(0).tolist()
 
     def write(self, folder: Path) -> None:
@@ -77,11 +78,12 @@ class Trainer:
         with writing(folder / "config.json") as partial:
             partial.write_text(json.dumps(config, indent=1))
 
-    def _schedule(self, num_epochs: int) -> Iterator[list[Window]]:
+    def _schedule(self, num_epochs: int) -> Iterator[Sequence[Window]]:
         for epoch in range(num_epochs):
-            yield from _in_steps(random.Random(epoch).sample(self._corpus.windows, len(self._corpus.windows)))
+            shuffled = random.Random(epoch).sample(self._corpus.windows, len(self._corpus.windows))
+            yield from itertools.batched(shuffled, _WINDOWS_PER_STEP)
 
-    def _step(self, windows: list[Window], step: int, num_steps: int) -> float:
+    def _step(self, windows: Sequence[Window], step: int, num_steps: int) -> float:
         share = min(1, (step + 1) / (_WARM_UP * num_steps), (num_steps - step) / (_COOL_DOWN * num_steps))
         self._optimizer.param_groups[0]["lr"] = share * _LEARNING_RATE_TIMES_WIDTH / self._target.hidden_size
         loss = self._objective.loss(self.head, self._corpus.batch(windows, random.Random(step)).to(self._device))
@@ -107,10 +109,6 @@ class Trainer:
 def describe(acceptance: list[float]) -> str:
     shares = ", ".join(f"{share:.1%}" for share in acceptance)
     return f"held-back acceptance by depth {shares}, so {1 + sum(acceptance):.2f} tokens a step for such a chain"
-
-
-def _in_steps(windows: list[Window]) -> Iterator[list[Window]]:
-    return (windows[first : first + _WINDOWS_PER_STEP] for first in range(0, len(windows), _WINDOWS_PER_STEP))
 
 
 def _typical_sizes(rows: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def sharded_logits(folder, size, store, *passes):
 
     with (
         mock.patch("outrider.models.runner.load_model", side_effect=models),
-        mock.patch("outrider.models.memory.count_weight_bytes", return_value=0),
+        mock.patch("outrider.models.loading.count_weight_bytes", return_value=0),
         ThreadPoolExecutor(size) as threads,
     ):
         return next(threads.map(run, range(size)))

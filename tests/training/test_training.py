@@ -15,6 +15,7 @@ from outrider.drafters.learned.loading import read_head
 from outrider.drafters.learned.target import Target
 from outrider.executor.loader import load_runner
 from outrider.models.checkpoint import Checkpoint, ModelSpec
+from outrider.models.draft_head import of_stage
 from outrider.models.hidden_states import FINAL
 from outrider.training.answers import read_requests
 from outrider.training.corpus import Corpus, file_of
@@ -95,7 +96,7 @@ def test_training_sees_what_the_equations_give(tiny_model, tmp_path, family, met
     record(runner, kept, Answered(prompt, answers), file_of(tmp_path, 0))
     corpus = Corpus({0: Answered(prompt, answers)}, tmp_path, aux_layer_ids, depth=3)
     batch = corpus.batch(corpus.windows)
-    logits = [head.output(head.stage_of(depth))(each) for depth, each in enumerate(predictions(head, batch))]
+    logits = [of_stage(head.lm_heads, depth)(each) for depth, each in enumerate(predictions(head, batch))]
     positions = [(prompt + answer, end) for answer in answers for end in range(22, 21 + len(answer))]
     assert len(positions) == len(batch.learned)
     for row, (text, end) in list(enumerate(positions))[::5]:

@@ -26,12 +26,7 @@ def can_fuse(layout: DecoderLayout) -> bool:
 
 class FusedPass:
     def __init__(
-        self,
-        pool: ThreadPool,
-        layout: DecoderLayout,
-        cache: CpuCache,
-        max_num_tokens: int,
-        states: CpuStates | None = None,
+        self, pool: ThreadPool, layout: DecoderLayout, cache: CpuCache, max_num_tokens: int, states: CpuStates | None
     ) -> None:
         self._pool = pool
         self._layout: Any = layout  # its modules are this backend's
@@ -91,15 +86,13 @@ class FusedPass:
             if index == num_layers - 1 and not saves_last_layer:  # the rest is only for the tokens that need logits
                 rows, residual, indices = self._num_logits, self._logits_residual, self._logits_indices
                 calls.append(copy.call(self._hidden_size, rows=rows, indices=indices, **_io(self._residual, residual)))
-            attention_out = [layer.attention_out]
-            calls += self._matmul(copy, self._attended, attention_out, residual, rows, adds=True, indices=indices)
+            calls += self._matmul(copy, self._attended, [layer.attention_out], residual, rows, indices=indices)
             if not layer.up:
                 continue
             calls += self._matmul(layer.mlp_norm, residual, layer.up, self._up, rows)
             # The gate's width: the values that multiply it come next. It is 0 in an MLP without a gate.
             gate = layer.up[0].padded_width if len(layer.up) > 1 else layer.up[0].out_features - layer.down.in_features
-            options: Any = {"adds": True, "multiplier_offset": 4 * gate}
-            calls += self._matmul(layer.activation, self._up, [layer.down], residual, rows, **options)
+            calls += self._matmul(layer.activation, self._up, [layer.down], residual, rows, multiplier_offset=4 * gate)
         norm, lm_head = self._layout.final_norm, self._layout.lm_head
         calls += self._save_hidden_states(num_layers, copy) + self._save_hidden_states(FINAL, norm)
         indices = self._logits_indices if saves_last_layer else None
@@ -119,16 +112,10 @@ class FusedPass:
         return call
 
     def _matmul(
-        self,
-        before: Rowwise,
-        source: np.ndarray,
-        layers: Any,
-        out: np.ndarray,
-        rows: np.ndarray,
-        adds: bool = False,
-        **options: Any,
+        self, before: Rowwise, source: np.ndarray, layers: Any, out: np.ndarray, rows: np.ndarray, **options: Any
     ) -> list[Call]:
         """Applies `before` to `source`, and multiplies the result by the layers' weights."""
+        adds = out is self._residual or out is self._logits_residual  # any other buffer is overwritten
         options |= {"source": source, "source_stride": source.strides[0], "out": self._inputs}
         return [
             self._on_residual(before, layers[0].in_features, rows=rows, format=layers[0].format, **options),

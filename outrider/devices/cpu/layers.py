@@ -94,9 +94,8 @@ def linear_call(layers: Sequence[Linear], **arguments: Any) -> Call:
     """Layers that share an input, as one matmul. Their outputs lie side by side, each at its padded width."""
     first = layers[0]
     panels = np.concatenate([x.panels.ctypes.data + x.panels.strides[1] * np.arange(x.panels.shape[1]) for x in layers])
-    task_starts = _split_into_tasks(
-        len(panels), -(-_MIN_TASK_BYTES // first.panels[:, 0].nbytes), first.pool.num_threads
-    )
+    min_task_panels = -(-_MIN_TASK_BYTES // first.panels[:, 0].nbytes)
+    task_starts = _split_into_tasks(len(panels), min_task_panels, first.pool.num_threads)
     if any(layer.padded_bias is not None for layer in layers):
         biases = (np.zeros(x.padded_width, np.float32) if x.padded_bias is None else x.padded_bias for x in layers)
         arguments["bias"] = np.concatenate(list(biases))

@@ -31,9 +31,8 @@ def _count_cards() -> int:
     """Torch knows which cards its build and the visibility variables admit. A child keeps it out of this process."""
     if not (_has_driver() and _is_built_for_gpus()):
         return 0
-    asked = subprocess.run(
-        [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"], capture_output=True
-    )
+    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    asked = subprocess.run(command, capture_output=True)
     return 0 if asked.returncode else int(asked.stdout.split()[-1])
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -72,28 +73,22 @@ def _nccl(store: Any, rank: int, size: int) -> tuple[Any, torch.device]:
 collectives.LIBRARIES["nccl"] = _nccl
 
 
+@dataclass(eq=False)
 class CudaBackend:
     """Inputs of matmuls and the cache are of `dtype`, and all else is float32. Off a card, Triton interprets."""
 
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    int8: bool = False
+    memory_share: float = 1.0
+    working_bytes: int = 0
     cache_share = 0.8  # the rest is for a drafter in the same process
 
-    def __init__(
-        self,
-        device: torch.device,
-        dtype: torch.dtype = torch.float32,
-        int8: bool = False,
-        memory_share: float = 1.0,
-        working_bytes: int = 0,
-    ) -> None:
-        self.device = device
-        self._dtype = dtype
-        self._int8 = int8
-        self._memory_share = memory_share
-        self._working_bytes = working_bytes
-        self._is_card = device.type == "cuda"
+    def __post_init__(self) -> None:
+        self._is_card = self.device.type == "cuda"
         self.collectives = "nccl" if self._is_card else "gloo"
         card = torch.cuda.get_device_name(0) if self._is_card else "interpreter"
-        self.precision = ("int8+" if int8 else "") + str(dtype).removeprefix("torch.")
+        self.precision = ("int8+" if self.int8 else "") + str(self.dtype).removeprefix("torch.")
         numeric_class = f"cuda/{card}/triton {triton.__version__}/{self.precision}"
         self.capabilities = Capabilities(numeric_class, block_size=BLOCK_SIZE, trees=True)
 
@@ -102,11 +97,11 @@ class CudaBackend:
             return psutil.virtual_memory().available
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        unused_share = int(self._memory_share * total) - torch.cuda.memory_reserved()  # of this process
-        return max(0, min(free, unused_share) - self._working_bytes)
+        unused_share = int(self.memory_share * total) - torch.cuda.memory_reserved()  # of this process
+        return max(0, min(free, unused_share) - self.working_bytes)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
-        return layers.Linear.of(self.device, weight, bias, self._dtype, self._int8)
+        return layers.Linear.of(self.device, weight, bias, self.dtype, self.int8)
 
     def weight_rows(self, linear: nn.Module) -> None:
         return None
@@ -118,10 +113,10 @@ class CudaBackend:
         return layers.Activation(self.device, name)
 
     def block_bytes(self, layers: Sequence[AttentionSpec]) -> int:
-        return block_bytes(layers, self._dtype)
+        return block_bytes(layers, self.dtype)
 
     def new_cache(self, layers: Sequence[AttentionSpec], num_blocks: int, max_slots: int) -> PagedCache:
-        return CudaCache(self.device, self._dtype, layers, num_blocks, max_slots)
+        return CudaCache(self.device, self.dtype, layers, num_blocks, max_slots)
 
     def state_bytes(self, recurrences: Sequence[Recurrence]) -> int:
         return sum(map(state_bytes, recurrences))

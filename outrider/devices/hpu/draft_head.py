@@ -29,8 +29,9 @@ class _Advance(nn.Module):
 
         def attend(layer: int, *flat: Tensor) -> Tensor:
             query, key, value = (each.unflatten(0, tokens.shape).transpose(1, 2) for each in flat)
-            spec, paging = self.head.attention[layer], Paging(positions, *pages)
-            return paged_attention(self.caches[layer], query, key, value, paging, spec.scale, spec.window).flatten(0, 1)
+            scale, paging = self.head.attention[layer].scale, Paging(positions, *pages)
+            attended, _ = paged_attention(self.caches[layer], query, key, value, outrider_paging=paging, scaling=scale)
+            return attended.flatten(0, 1)
 
         states = self.head.advance(inputs.to(self.dtype), tokens.flatten(), positions.flatten(), self.stage, attend)
         return states.float().clone()  # a head may pass its input on, and a graph needs an output of its own
@@ -58,8 +59,7 @@ class HpuHeadRunner(HeadRunner):
         self.capabilities = self._programs.capabilities(str(dtype).removeprefix("torch."))
         block_size, caches = self.capabilities.block_size, nn.ModuleList(nn.Module() for _ in head.attention)
         if block_bytes := block_size * count_kv_values(head.attention) * dtype.itemsize:
-            self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes
-            self.num_blocks = self._size_cache(spec, block_bytes, bridge.free_bytes())
+            self._size_cache(spec, block_bytes, bridge.free_bytes())
         for cache, layer in zip(caches, head.attention, strict=True):
             allocate_kv_cache(cache, layer, (self.num_blocks + 1) * block_size, like=next(head.parameters()))
         stages = range(head.num_stages)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from outrider.errors import ConfigError
-from outrider.models.attention import IMPLEMENTATION, Attend, trace_attention
+from outrider.models.attention import IMPLEMENTATION, Attend, Windows, trace_attention
 from outrider.models.backend import AttentionSpec
 from outrider.models.hidden_states import FINAL, STORED, watch_layers
 from outrider.models.swapping import RotaryTable, is_rotary
@@ -27,7 +27,7 @@ class Paging(NamedTuple):
     visible: Tensor
 
 
-def _attention(
+def paged_attention(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -42,19 +42,7 @@ def _attention(
 
     A layer's cache and window hang on its module, not on its number, so that all layers share one compiled graph.
     """
-    return paged_attention(module, query, key, value, outrider_paging, scaling, module.outrider_window, softcap), None
-
-
-def paged_attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    paging: Paging,
-    scaling: float | None,
-    sliding_window: int | None,
-    softcap: float | None = None,
-) -> Tensor:
+    paging, window = outrider_paging, module.outrider_window
     batch, num_heads, num_tokens, head_size = query.shape
     keys, values = _store_kv(module.cached_keys, key, paging), _store_kv(module.cached_values, value, paging)
     grouped = query.reshape(batch, key.shape[1], -1, head_size)  # so that no key is repeated for its query heads
@@ -62,12 +50,12 @@ def paged_attention(
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     visible = paging.visible
-    if sliding_window:
-        visible = visible & (paging.positions.unsqueeze(2) - paging.slot_positions.unsqueeze(1) < sliding_window)
+    if window:
+        visible = visible & (paging.positions.unsqueeze(2) - paging.slot_positions.unsqueeze(1) < window)
     # A finite floor, since a padding token sees nothing and must still not spread NaN through the spare block.
     scores = scores.view(batch, num_heads, num_tokens, -1).masked_fill(~visible.unsqueeze(1), torch.finfo().min)
     probs = scores.softmax(-1).to(query.dtype).view(*grouped.shape[:3], -1)
-    return (probs @ values).view(query.shape).transpose(1, 2)
+    return (probs @ values).view(query.shape).transpose(1, 2), None
 
 
 def _store_kv(cache: Tensor, new: Tensor, paging: Paging) -> Tensor:
@@ -78,10 +66,11 @@ def _store_kv(cache: Tensor, new: Tensor, paging: Paging) -> Tensor:
     return pages.index_select(0, paging.blocks.flatten()).view(batch, context, *cache.shape[1:]).transpose(1, 2)
 
 
-AttentionInterface.register(_ATTENTION, _attention)
+AttentionInterface.register(_ATTENTION, paged_attention)
 
 
-def allocate_kv_cache(module: nn.Module, spec: AttentionSpec, num_slots: int, like: Tensor) -> list[Tensor]:
+def allocate_kv_cache(module: Any, spec: AttentionSpec, num_slots: int, like: Tensor) -> list[Tensor]:
+    module.outrider_window = spec.window
     for name in ("cached_keys", "cached_values"):
         module.register_buffer(name, like.new_zeros(num_slots, spec.num_kv_heads, spec.head_size))
     return [module.get_buffer("cached_keys"), module.get_buffer("cached_values")]
@@ -98,9 +87,7 @@ class Decoder(nn.Module):
     hidden: Tensor
     aux_states: Tensor  # by cache slot
 
-    def __init__(
-        self, model: Any, max_positions: int, windows: Sequence[int | None], aux_layer_ids: Sequence[int]
-    ) -> None:
+    def __init__(self, model: Any, max_positions: int, windows: Windows, aux_layer_ids: Sequence[int]) -> None:
         super().__init__()
         self._windows = windows
         self._aux_layer_ids = aux_layer_ids
@@ -140,9 +127,8 @@ class Decoder(nn.Module):
         return hidden
 
     def _decode(self, tokens: Tensor, positions: Tensor, **attention: Any) -> Tensor:
-        embedded = self.hf_decoder.get_input_embeddings()(
-            tokens
-        )  # given the tokens, GPT-2 would search them for padding
+        # Given the tokens, GPT-2 would search them for padding.
+        embedded = self.hf_decoder.get_input_embeddings()(tokens)
         outputs = self.hf_decoder(inputs_embeds=embedded, position_ids=positions, use_cache=False, **attention)
         return outputs.last_hidden_state
 
@@ -153,13 +139,11 @@ class Decoder(nn.Module):
             self._hidden_size = self._decode(zero, zero, outrider_attend=attend).shape[-1]
 
         self.hf_decoder.config._attn_implementation = IMPLEMENTATION
-        layers: list[tuple[Any, AttentionSpec]] = trace_attention(decode, self._windows)
+        layers = trace_attention(decode, self._windows)
         self.hf_decoder.config._attn_implementation = _ATTENTION
         self._layers = dict(layers)
         if len(self._layers) < len(layers):
             raise ConfigError("it runs an attention layer more than once for each token")
-        for module, spec in layers:
-            module.outrider_window = spec.window
 
 
 class Output(nn.Module):

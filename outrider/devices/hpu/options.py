@@ -20,17 +20,13 @@ class HpuOptions(DeviceOptions):
     def shapes(self, max_requests: int, max_num_tokens: int, max_slots: int) -> list[Shape]:
         """A batch of one and the longest context are always among them, so that every step can run."""
         batches = {1, *(self.batch_buckets or ladder(1, min(max_requests, max_num_tokens), 4))}
-        widths = {
-            min(count, max_num_tokens, max_slots)
-            for count in self.row_buckets or (1, 8, *ladder(32, max_num_tokens, 8))
-        }
+        counts = self.row_buckets or (1, 8, *ladder(32, max_num_tokens, 8))
+        widths = {min(count, max_num_tokens, max_slots) for count in counts}
         lengths = ladder(512, max_slots, 2) if self.context_buckets is None else (*self.context_buckets, max_slots)
         contexts = {-(-min(length, max_slots) // self.block_size) * self.block_size for length in lengths}
         shapes = itertools.starmap(Shape, itertools.product(batches, widths, contexts))
         return [shape for shape in shapes if shape.tokens <= shape.context and self._is_modest(shape, max_num_tokens)]
 
     def _is_modest(self, shape: Shape, max_num_tokens: int) -> bool:
-        num_tokens, num_slots = shape.batch * shape.tokens, shape.batch * shape.context
-        return shape.batch == 1 or (
-            num_tokens <= _MAX_PADDING * max_num_tokens and num_slots <= self.max_slots_per_pass
-        )
+        has_few_tokens = shape.batch * shape.tokens <= _MAX_PADDING * max_num_tokens
+        return shape.batch == 1 or (has_few_tokens and shape.batch * shape.context <= self.max_slots_per_pass)

@@ -35,9 +35,8 @@ class Programs:
         """Pads the arrays' rows with zeros, and brings the real rows of the result to the host."""
         count = len(arrays[0])
         padding = (0, self._row_counts[bisect.bisect_left(self._row_counts, count)] - count)
-        return self.run(program, *(np.pad(each, [padding] + [(0, 0)] * (each.ndim - 1)) for each in arrays)).cpu()[
-            :count
-        ]
+        padded = (np.pad(each, [padding] + [(0, 0)] * (each.ndim - 1)) for each in arrays)
+        return self.run(program, *padded).cpu()[:count]
 
     def warm_up(self, run_shape: Callable[[Shape], object] | None, run_rows: Callable[[int], object]) -> None:
         shapes = self.buckets.shapes

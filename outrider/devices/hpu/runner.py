@@ -16,8 +16,7 @@ from outrider.devices.hpu.programs import Programs
 from outrider.models.batch import SequenceInput, collapse_moves
 from outrider.models.checkpoint import ModelSpec
 from outrider.models.collectives import TPGroup
-from outrider.models.loading import load_model, read_model_info
-from outrider.models.memory import check_weights_fit
+from outrider.models.loading import check_weights_fit, load_model, read_model_info
 from outrider.models.reference import DRAFTING, take_reference
 from outrider.models.refusals import refusal, refusing
 from outrider.models.sharding import shard_model
@@ -52,9 +51,8 @@ class HpuRunner(BucketedRunner):
         if group:  # sharding changes the number of attention heads, and a rank can run only on its card
             decoder.trace(bridge.upload(np.zeros((1, 1), np.int32)))
         block_bytes = block_size * decoder.slot_values * dtype.itemsize * spec.tp_size
-        self.max_idle_blocks = spec.prefix_cache_bytes // block_bytes
         free = bridge.free_bytes()
-        self.num_blocks = self._size_cache(spec, block_bytes, group.size * group.least(free) if group else free)
+        self._size_cache(spec, block_bytes, group.size * group.least(free) if group else free)
         caches = decoder.allocate((self.num_blocks + 1) * block_size, self._spare_row + 1)
         self._output = bridge.prepare(Output(lm_head, config, decoder.hidden))
         self._decoder, self._mover = bridge.prepare(decoder, has_collectives=bool(group)), bridge.prepare(Mover(caches))

@@ -73,11 +73,8 @@ def find_or_build(
             logger.warning("compiling %s for the AI100, which is done once and can take long", spec.checkpoint.source)
             hf_model = load()
             hf_model.config.dtype = torch.float32  # the export is traced in float32, and the compiler narrows it
-            model = QEfficient.QEFFAutoModelForCausalLM(
-                hf_model,
-                continuous_batching=True,
-                qaic_config={"speculative_model_type": "target"} if is_target else None,
-            )
+            qaic_config = {"speculative_model_type": "target"} if is_target else None
+            model = QEfficient.QEFFAutoModelForCausalLM(hf_model, continuous_batching=True, qaic_config=qaic_config)
             onnx_path = model.export(export_dir=str(folder / "export"))
             path_file.write_text(str(model.compile(onnx_path=str(onnx_path), compile_dir=str(folder), **arguments)))
         return path_file.read_text(), np.load(expected)

@@ -56,20 +56,29 @@ class LearnedHead(DraftHead):
     def start_training(self, target: Target, aux_sizes: Tensor, final_sizes: Tensor) -> None:
         """The sizes are the typical magnitudes of each value that it reads and imitates, which differ a hundredfold."""
         for module in self.weights.modules.values():
-            module.requires_grad_(all(module is not self.output(stage) for stage in range(self.num_stages)))
+            module.requires_grad_(module not in self.lm_heads)
 
     def trained(self) -> Tensors:
         """In the layout that vLLM reads."""
         return self.weights.current()
 
-    def _limit_vocabulary(self, tokens: Tensor | None, target: Target) -> None:
-        """`tokens` has the target's id for each output."""
-        if tokens is None:
-            return
-        if not 0 <= tokens.min() <= tokens.max() < target.vocab_size:
-            raise target.mismatch(f"it proposes token {int(tokens.max())}, and the target has {target.vocab_size}")
-        self.columns = torch.full((target.vocab_size,), len(tokens), dtype=torch.int32)
-        self.columns[tokens.long()] = torch.arange(len(tokens), dtype=torch.int32)
+    def _build_embedding(self, target: Target) -> nn.Embedding:
+        """The target's, unless the head has its own."""
+        if shape := self.weights.shape("embed_tokens"):
+            target.expect("vocabulary size", shape[0], target.vocab_size)
+            table = self.weights.take("embed_tokens.weight", target.vocab_size, self.state_width)
+            return nn.Embedding.from_pretrained(table)
+        target.expect("embedding size", self.state_width, target.embedding.shape[1])
+        return nn.Embedding.from_pretrained(target.embedding)
+
+    def _build_lm_heads(self, names: list[str], tokens: Tensor | None, target: Target) -> None:
+        """`tokens` has the target's id for each output, if the head has a vocabulary of its own."""
+        if tokens is not None:
+            if not 0 <= tokens.min() <= tokens.max() < target.vocab_size:
+                raise target.mismatch(f"it proposes token {int(tokens.max())}, and the target has {target.vocab_size}")
+            self.columns = torch.full((target.vocab_size,), len(tokens), dtype=torch.int32)
+            self.columns[tokens.long()] = torch.arange(len(tokens), dtype=torch.int32)
+        self.lm_heads = nn.ModuleList(_lm_head(self.weights, name, self.state_width, tokens, target) for name in names)
 
 
 def token_map(config: Config, weights: Weights, target: Target) -> Tensor | None:
@@ -78,7 +87,7 @@ def token_map(config: Config, weights: Weights, target: Target) -> Tensor | None
     return tokens if (config.get("truncated_vocab_size") or target.vocab_size) < target.vocab_size else None
 
 
-def output_layer(weights: Weights, name: str, width: int, tokens: Tensor | None, target: Target) -> nn.Linear:
+def _lm_head(weights: Weights, name: str, width: int, tokens: Tensor | None, target: Target) -> nn.Linear:
     """For just `tokens`, if given. A file may keep the other rows too, or leave the layer to the target."""
     if name not in weights:
         target.expect("hidden size", width, target.hidden_size)
@@ -89,15 +98,6 @@ def output_layer(weights: Weights, name: str, width: int, tokens: Tensor | None,
     target.expect("vocabulary size", num_rows, target.vocab_size)
     layer = weights.linear(name, num_rows, width)
     return layer if tokens is None else linear_of(layer.weight[tokens])
-
-
-def embedding_layer(weights: Weights, name: str, width: int, target: Target) -> nn.Embedding:
-    """The target's, unless the head has its own."""
-    if shape := weights.shape(name):
-        target.expect("vocabulary size", shape[0], target.vocab_size)
-        return nn.Embedding.from_pretrained(weights.take(f"{name}.weight", target.vocab_size, width))
-    target.expect("embedding size", width, target.embedding.shape[1])
-    return nn.Embedding.from_pretrained(target.embedding)
 
 
 def random_weight(num_outputs: int, num_inputs: int) -> Tensor:

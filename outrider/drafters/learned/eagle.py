@@ -3,16 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from outrider.drafters.learned.base import (
-    Config,
-    LearnedHead,
-    Tensors,
-    embedding_layer,
-    output_layer,
-    random_weight,
-    scale_weight,
-    token_map,
-)
+from outrider.drafters.learned.base import Config, LearnedHead, Tensors, random_weight, scale_weight, token_map
 from outrider.drafters.learned.decoder_layer import MAX_DEPTH, DecoderLayer, Shape, untrained_layer
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
@@ -40,7 +31,7 @@ class Eagle(LearnedHead):
         target.expect("hidden size", shape.hidden_size, target.hidden_size)
         target.expect("vocabulary size", decoder.get("vocab_size"), target.vocab_size)
         width = self.state_width = target.hidden_size
-        self.embedding = embedding_layer(weights, "embed_tokens", width, target)
+        self.embedding = self._build_embedding(target)
         self.fc = weights.linear("fc", width, 2 * width)
         indices = range(max(1, weights.count("layers.{}.self_attn.q_proj")))
         layers = [DecoderLayer(shape, weights, index, width, self.context) for index in indices]
@@ -49,21 +40,13 @@ class Eagle(LearnedHead):
             weights.norm_if_any(f"layers.{index}.input_layernorm", width, shape.rms_norm_eps) for index in indices
         )
         self.final_norm = weights.norm_if_any("norm", width, shape.rms_norm_eps)
-        tokens = token_map(config, weights, target)
-        self._limit_vocabulary(tokens, target)
-        self.lm_head = output_layer(weights, "lm_head", width, tokens, target)
+        self._build_lm_heads(["lm_head"], token_map(config, weights, target), target)
 
     def advance(self, inputs: Tensor, tokens: Tensor, positions: Tensor, stage: int, attend: Attend) -> Tensor:
         states = self.fc(torch.cat([self.embedding(tokens), inputs], dim=1))
         for layer, norm in zip(self.layers, self.norms, strict=True):
             states = layer(states, norm(states), positions, attend)
         return self.final_norm(states)
-
-    def predict(self, states: Tensor, stage: int) -> Tensor:
-        return states
-
-    def output(self, stage: int) -> nn.Module:
-        return self.lm_head
 
     @staticmethod
     def untrained(target: Target, common_tokens: Tensor) -> tuple[Config, Tensors]:

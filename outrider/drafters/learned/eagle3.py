@@ -3,15 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from outrider.drafters.learned.base import (
-    Config,
-    LearnedHead,
-    Tensors,
-    embedding_layer,
-    output_layer,
-    random_weight,
-    scale_weight,
-)
+from outrider.drafters.learned.base import Config, LearnedHead, Tensors, random_weight, scale_weight
 from outrider.drafters.learned.decoder_layer import MAX_DEPTH, DecoderLayer, Shape, untrained_layer
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
@@ -54,7 +46,7 @@ class Eagle3(LearnedHead):
         if abs(decoder.get("vocab_size", 0) - target.vocab_size) > _MAX_PADDING * target.vocab_size:
             target.expect("vocabulary size", decoder.get("vocab_size"), target.vocab_size)
         self.state_width = width
-        self.embedding = embedding_layer(weights, "embed_tokens", width, target)
+        self.embedding = self._build_embedding(target)
         self.aux_norm = weights.norm_if_any("input_norm", self.aux_width, eps)
         self.aux_layer_norms = nn.ModuleList(
             weights.norm(f"fc_norm.{index}", target.hidden_size, eps) for index in range(weights.count("fc_norm.{}"))
@@ -71,8 +63,7 @@ class Eagle3(LearnedHead):
         self.final_norm = weights.norm("norm", width, eps)
         offsets = weights.take_any("d2t", None)
         self.tokens = None if offsets is None else offsets + torch.arange(len(offsets))
-        self._limit_vocabulary(self.tokens, target)
-        self.lm_head = output_layer(weights, "lm_head", width, self.tokens, target)
+        self._build_lm_heads(["lm_head"], self.tokens, target)
         self.norms_residual, self.norms_output = config.get("norm_before_residual"), config.get("norm_output")
 
     def advance(self, inputs: Tensor, tokens: Tensor, positions: Tensor, stage: int, attend: Attend) -> Tensor:
@@ -84,9 +75,6 @@ class Eagle3(LearnedHead):
 
     def predict(self, states: Tensor, stage: int) -> Tensor:
         return states if self.norms_output else self.final_norm(states)
-
-    def output(self, stage: int) -> nn.Module:
-        return self.lm_head
 
     def _combine(self, aux_states: Tensor) -> Tensor:
         aux_states = self.aux_norm(aux_states)

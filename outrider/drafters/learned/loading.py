@@ -49,9 +49,8 @@ def read_head(method: str, files: Files, target: Target) -> LearnedHead:
     with _naming(method, files):
         head = HEADS[method](files.config, files.tensors(), target)
         verifier = files.config.get("speculators_config", {}).get("verifier", {})
-        target.expect_maker(
-            files.config.get(TARGET_NAME) or verifier.get("name_or_path"), files.config.get(TARGET_MARK)
-        )
+        name = files.config.get(TARGET_NAME) or verifier.get("name_or_path")
+        target.expect_maker(name, files.config.get(TARGET_MARK))
     del head.weights  # or it would keep the modules that a device replaces
     return head
 

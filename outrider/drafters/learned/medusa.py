@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from outrider.drafters.learned.base import Config, LearnedHead, Tensors, output_layer, scale_weight, token_map
+from outrider.drafters.learned.base import Config, LearnedHead, Tensors, scale_weight, token_map
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import Weights
@@ -35,10 +35,8 @@ class Medusa(LearnedHead):
             for stage in range(self.num_stages)
         )
         self.activation = nn.SiLU()
-        tokens = token_map(config, weights, target)
-        self._limit_vocabulary(tokens, target)
         names = [f"lm_heads.{stage}" for stage in range(weights.count("lm_heads.{}"))] or ["lm_head"]
-        self.outputs = nn.ModuleList(output_layer(weights, name, width, tokens, target) for name in names)
+        self._build_lm_heads(names, token_map(config, weights, target), target)
         self.logit_scale = config.get("logit_scale") or 1.0
 
     def advance(self, inputs: Tensor, tokens: Tensor, positions: Tensor, stage: int, attend: Attend) -> Tensor:
@@ -48,9 +46,6 @@ class Medusa(LearnedHead):
         for layer in self.blocks[stage].children():
             states = states + self.activation(layer(states))
         return states * self.logit_scale
-
-    def output(self, stage: int) -> nn.Module:
-        return self.outputs[min(stage, len(self.outputs) - 1)]
 
     @staticmethod
     def untrained(target: Target, common_tokens: Tensor) -> tuple[Config, Tensors]:

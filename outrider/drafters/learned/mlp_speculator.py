@@ -9,7 +9,7 @@ from outrider.drafters.learned.base import Config, LearnedHead, Tensors, random_
 from outrider.drafters.learned.files import Files
 from outrider.drafters.learned.target import Target
 from outrider.drafters.learned.weights import RmsNorm, Weights
-from outrider.models.draft_head import Attend
+from outrider.models.draft_head import Attend, of_stage
 from outrider.models.swapping import linear_of
 
 _EPSILON = 1e-6
@@ -33,7 +33,7 @@ class MlpSpeculator(LearnedHead):
         tables = (weights.take(f"emb.{stage}.weight", target.vocab_size, width) for stage in own)
         self.embeddings = nn.ModuleList(map(nn.Embedding.from_pretrained, tables))
         self.norms = nn.ModuleList(weights.norm(f"ln.{stage}", width, _EPSILON) for stage in own)
-        self.outputs = nn.ModuleList(weights.linear(f"head.{stage}", target.vocab_size, width) for stage in own)
+        self.lm_heads = nn.ModuleList(weights.linear(f"head.{stage}", target.vocab_size, width) for stage in own)
         self.projections = nn.ModuleList(
             weights.linear(f"proj.{stage}", width, self.input_width(stage)) for stage in range(min(count, len(own) + 1))
         )
@@ -47,15 +47,13 @@ class MlpSpeculator(LearnedHead):
         self.before_output: nn.Module = nn.Identity()
 
     def advance(self, inputs: Tensor, tokens: Tensor, positions: Tensor, stage: int, attend: Attend) -> Tensor:
-        projected = _of(self.projections, stage)(inputs if stage else self.input_norm(inputs))
-        embedded = self.after_embedding(_of(self.embeddings, stage)(tokens))
-        return nn.functional.gelu(_of(self.norms, stage)(self.state_share * projected + self.token_share * embedded))
+        projected = of_stage(self.projections, stage)(inputs if stage else self.input_norm(inputs))
+        embedded = self.after_embedding(of_stage(self.embeddings, stage)(tokens))
+        mixed = self.state_share * projected + self.token_share * embedded
+        return nn.functional.gelu(of_stage(self.norms, stage)(mixed))
 
     def predict(self, states: Tensor, stage: int) -> Tensor:
         return self.before_output(states)
-
-    def output(self, stage: int) -> nn.Module:
-        return _of(self.outputs, stage)
 
     @staticmethod
     def untrained(target: Target, common_tokens: Tensor) -> tuple[Config, Tensors]:
@@ -91,7 +89,3 @@ class MlpSpeculator(LearnedHead):
         assert isinstance(table, Tensor) and isinstance(into, Tensor) and isinstance(out_of, Tensor)
         output = tensors["head.0.weight"] @ out_of  # vLLM wants one for each stage, even when they are tied
         return tensors | {"emb.0.weight": table @ into.T} | {f"head.{i}.weight": output for i in range(self.num_stages)}
-
-
-def _of(modules: nn.ModuleList, stage: int) -> nn.Module:
-    return modules[min(stage, len(modules) - 1)]

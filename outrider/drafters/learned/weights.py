@@ -47,10 +47,9 @@ class Weights:
         if name not in self._tensors:
             raise ConfigError(f"it lacks the tensor {name}")
         tensor = self._tensors.pop(name)
-        if tensor.ndim != len(shape) or any(
-            size not in (None, own) for size, own in zip(shape, tensor.shape, strict=True)
-        ):
-            raise ConfigError(f"its {name} has the shape {list(tensor.shape)}, where {list(shape)} was expected")
+        found = list(tensor.shape)
+        if len(found) != len(shape) or any(size not in (None, own) for size, own in zip(shape, found, strict=True)):
+            raise ConfigError(f"its {name} has the shape {found}, where {list(shape)} was expected")
         return tensor
 
     def take_any(self, name: str, *shape: int | None) -> Tensor | None:
@@ -76,9 +75,9 @@ class Weights:
 
     def current(self) -> dict[str, Tensor]:
         """The tensors of all linear layers and norms that were made from it."""
-        pairs = (
-            (f"{name}.{part}", getattr(module, part))
+        return {
+            f"{name}.{part}": tensor.detach()
             for name, module in self.modules.items()
             for part in ("weight", "bias")
-        )
-        return {name: tensor.detach() for name, tensor in pairs if tensor is not None}
+            if (tensor := getattr(module, part)) is not None
+        }

@@ -26,24 +26,21 @@ class Node:
         return self.acceptance_rate / (1 - self.acceptance_rate)
 
 
+@dataclass(eq=False)
 class Tree:
-    def __init__(
-        self,
-        request: DraftRequestState,
-        num_tokens_left: int,
-        max_size: int,
-        lookups: dict[int, Drafter],
-        calibration: Calibration,
-    ) -> None:
-        self.request = request
-        self.num_tokens_left = num_tokens_left
+    request: DraftRequestState
+    num_tokens_left: int
+    max_size: int
+    lookups: dict[int, Drafter]
+    calibration: Calibration
+
+    def __post_init__(self) -> None:
         self.root = Node(())
         self.chosen: list[Node] = []  # highest value first
         self.is_sampled = False  # the draft is a chain that the model samples for the ratio rule, without lookup
         self.model_proposals: dict[Path, list[DraftToken]] = {}  # from this step, and from drafting ahead of it
-        self._max_depth = min(num_tokens_left, max_size)
-        self._lookups, self._calibration = lookups, calibration
-        self._num_committed = len(request.tokens)
+        self._max_depth = min(self.num_tokens_left, self.max_size)
+        self._num_committed = len(self.request.tokens)
 
     def can_extend(self, node: Node) -> bool:
         ends_reply = node.path and node.path[-1] in self.request.sampling.stop_token_ids
@@ -54,12 +51,12 @@ class Tree:
         if node.is_looked_up or not self.can_extend(node):
             return
         node.is_looked_up = True
-        proposals = {source: each.propose([(self.request, node.path)])[0] for source, each in self._lookups.items()}
+        proposals = {source: each.propose([(self.request, node.path)])[0] for source, each in self.lookups.items()}
         if matcher := self.request.matcher:
             for source, proposal in proposals.items():
                 proposals[source] = [each for each in proposal if matcher.is_legal((*node.path, each.token))]
-        if self._calibration.model_source is not None and node.path in self.model_proposals:
-            proposals[self._calibration.model_source] = self.model_proposals[node.path]
+        if self.calibration.model_source is not None and node.path in self.model_proposals:
+            proposals[self.calibration.model_source] = self.model_proposals[node.path]
         self.add_children(node, proposals)
 
     def add_children(self, node: Node, proposals: Proposals) -> None:
@@ -75,7 +72,7 @@ class Tree:
                 if confidence >= child.confidence:
                     child.source, child.confidence = source, confidence
         node.proposals.append(node.proposals[-1] | new if node.proposals else new)
-        for token, rate in self._calibration.acceptance_rates(node.proposals[-1]).items():
+        for token, rate in self.calibration.acceptance_rates(node.proposals[-1]).items():
             node.children[token].acceptance_rate = rate
 
     def calibrate(self) -> None:
@@ -83,7 +80,7 @@ class Tree:
         node = self.root
         for token in self.request.tokens[self._num_committed :]:
             for proposals in node.proposals:
-                self._calibration.learn(proposals, token)
+                self.calibration.learn(proposals, token)
             if token not in node.children:
                 break
             node = node.children[token]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from outrider import StructuredOutputsParams
+from outrider.models.base import Runner
 from tests.support.engine import local, random_tokens
 from tests.support.replies import ask, bits, losing_the_scheduler
 from tests.support.tiny import RECURRENT_FAMILIES, hf_greedy, hf_logits, load_hf_model
@@ -38,8 +39,9 @@ def busy(tiny_model, family):
         yield llm
 
 
-def _four_blocks_for_the_target(_runner, spec, *_):
-    return 64 if spec.quantization else 4
+def _four_blocks_for_the_target(runner, spec, *sizes):
+    Runner._size_cache(runner, spec, *sizes)
+    runner.num_blocks = 64 if spec.quantization else 4
 
 
 def test_greedy_tokens_and_logprobs_equal_hf(tiny_model, family, plain):

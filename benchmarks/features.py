@@ -22,7 +22,7 @@ from rich.table import Table
 from outrider import LLM, Chat, SamplingParams
 from outrider.batch.backlog import Shard
 from outrider.batch.job import Job
-from outrider.bench.workload import read_jobs
+from outrider.batch.request_file import read_jobs
 from outrider.server.app import create_app
 
 TLS = ssl.create_default_context()  # unused, but each client would otherwise spend its time making one

@@ -26,7 +26,7 @@ with LLM(args.model, speculative_config={"model": args.draft}) as llm:
     next(llm.stream("Hello"))
     print(f"first token after {time.perf_counter() - started:.1f} s")
     print_memory("at the start")
-    from outrider.bench.workload import read_jobs
+    from outrider.batch.request_file import read_jobs
 
     for job in read_jobs(args.requests, ["chat", "math", "summary", "code", "edit"], per_task=2, skip=0):
         llm.chat(job.body["messages"], SamplingParams(temperature=0, max_tokens=128), use_tqdm=False)

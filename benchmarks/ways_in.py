@@ -20,8 +20,8 @@ import aiohttp
 from outrider import LLM, Chat, SamplingParams
 from outrider.batch.backlog import Shard
 from outrider.batch.job import Job as BatchJob
-from outrider.batch.request_file import TaskRequest
-from outrider.bench import figures, targets, timing, workload
+from outrider.batch.request_file import TaskRequest, read_jobs
+from outrider.bench import figures, targets, timing
 from outrider.cluster import remote
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -38,7 +38,7 @@ OUTRIDER = [sys.executable, "-m", "outrider"]
 
 
 def jobs_of(tasks, per_task):
-    jobs = workload.read_jobs(args.requests, tasks, per_task, skip=0)
+    jobs = read_jobs(args.requests, tasks, per_task, skip=0)
     return [TaskRequest(job.task, job.path, job.body | {"temperature": 0, "max_tokens": MAX_TOKENS}) for job in jobs]
 
 

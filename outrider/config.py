@@ -3,22 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 from ruamel.yaml import YAML, YAMLError
 
 from outrider.devices import FAMILIES, HOST
 from outrider.drafters.spec import LOOKUP_METHODS, MODEL_METHODS
-from outrider.errors import ConfigError, describe_invalid
+from outrider.errors import ConfigError
 from outrider.protocol.messages import MAX_UNVERIFIED
+from outrider.validation import validated
 
 ModelName = Annotated[
     str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name), Field(min_length=1)
@@ -182,9 +174,8 @@ class Config(_Frozen):
             raise ValueError("the local placement uses no Ray, so it takes no name or address")
         if self.placement in ("fused", "local") and self.has_replicas:
             raise ValueError("replicas need the split placement")
-        if any(
-            role.device_options or role.device not in (None, "auto", HOST) for role in (self.scheduler, self.sampler)
-        ):
+        host_roles = self.scheduler, self.sampler
+        if any(role.device_options or role.device not in (None, "auto", HOST) for role in host_roles):
             raise ValueError("only the scorer and the proposer take a device or device_options")
         return self
 
@@ -194,10 +185,7 @@ class Config(_Frozen):
 
     @classmethod
     def of(cls, **options: Any) -> Self:
-        try:
-            return cls(**options)
-        except ValidationError as error:
-            raise ConfigError(describe_invalid(error)) from None
+        return validated(cls, options, ConfigError)
 
     @classmethod
     def from_yaml(cls, path: str | Path, **overrides: Any) -> Self:

@@ -70,8 +70,7 @@ class Failure(msgspec.Struct, frozen=True):
 
 def describe_invalid(error: "ValidationError") -> str:
     """One line that names the first few fields at fault, without echoing their values."""
-    faults = [
+    return "; ".join(
         f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}".removeprefix(": ")
         for fault in error.errors(include_url=False, include_input=False)[:3]
-    ]
-    return "; ".join(faults)
+    )

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import BaseModel, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from outrider.class_schemas import ClassSchema
 from outrider.validation import Items, Params
@@ -14,7 +14,7 @@ def _as_schema(value: object, validate: ValidatorFunctionWrapHandler) -> object:
     return value if isinstance(value, ClassSchema) else validate(value)
 
 
-class StructuredOutputsParams(Params):
+class StructuredOutputsParams(Params, serialize_by_alias=True):
     """A constraint on the reply. Give exactly one of the first six fields."""
 
     # Stored under another name because pydantic models already have a `json` method.
@@ -25,8 +25,6 @@ class StructuredOutputsParams(Params):
     json_object: bool | None = None
     structural_tag: dict[str, Any] | str | None = None
     disable_any_whitespace: bool = False
-
-    model_config = ConfigDict(serialize_by_alias=True)
 
     @property
     def answer_class(self) -> type[BaseModel] | None:

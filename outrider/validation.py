@@ -6,9 +6,9 @@ Lists therefore stop at their first fault, and maps are counted before they are 
 
 from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from outrider.errors import InvalidRequestError
+from outrider.errors import InvalidRequestError, OutriderError, describe_invalid
 
 MAX_FIELDS = 256
 
@@ -29,9 +29,14 @@ def check_encodable(name: str, texts: list[str]) -> None:
         raise InvalidRequestError(f"{name} holds a lone surrogate, so it is not valid Unicode") from None
 
 
-class RequestModel(BaseModel):
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+def validated[Model: BaseModel](model: type[Model], fields: object, error_type: type[OutriderError]) -> Model:
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise error_type(describe_invalid(error)) from None
 
+
+class RequestModel(BaseModel, extra="forbid", hide_input_in_errors=True):
     @model_validator(mode="before")
     @classmethod
     def _has_few_fields(cls, value: object) -> object:

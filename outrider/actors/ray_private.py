@@ -25,21 +25,14 @@ def starting_on_loopback(home: Path) -> Iterator[None]:
     def start_at_home(*arguments: Any, env_updates: dict[str, str] | None = None, **options: Any) -> Any:
         return start_process(*arguments, env_updates=(env_updates or {}) | {"HOME": str(home)}, **options)
 
-    with (
-        _replacing(services, "start_ray_process", start_at_home),
-        # Ray reads these switches when it is imported. With the first, it replaces 127.0.0.1 by an outside address.
-        # With the second, under `uv run` it uploads the working directory and starts each worker through uv.
-        _replacing(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        _replacing(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-    ):
+    with contextlib.ExitStack() as undo:
+        for module, name, value in [
+            (services, "start_ray_process", start_at_home),
+            # Ray reads these switches when it is imported. With the first, it replaces 127.0.0.1 by an outside address.
+            # With the second, under `uv run` it uploads the working directory and starts each worker through uv.
+            (ray_constants, "ENABLE_RAY_CLUSTER", False),
+            (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        ]:
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
         yield
-
-
-@contextlib.contextmanager
-def _replacing(module: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)

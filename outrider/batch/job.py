@@ -11,7 +11,7 @@ from outrider.batch.backlog import Backlog, Shard
 from outrider.batch.lines import CustomId, Line
 from outrider.batch.outputs import open_output
 from outrider.batch.progress import Progress, Tally
-from outrider.batch.results import FORMAT_VERSION, encode_result, is_cut_result, read_metadata
+from outrider.batch.results import FORMAT_VERSION, decode_result, encode_result, is_cut_result
 from outrider.batch.runner import Runner
 from outrider.batch.storage import BatchError, Location
 from outrider.client.handle import Handle
@@ -42,11 +42,11 @@ class Job:
         progress = Progress(self._backlog.num_lines, self._tally)
 
         def report(line: Line, custom_id: CustomId | None, reply: Json | ApiError) -> None:
-            result = encode_result(self._backlog.digest, config_digest, line, custom_id, reply)
-            self._output.write(result)
-            metadata = read_metadata(result)
-            assert metadata, "a result that cannot be read back would block resuming"
-            progress.count(metadata)
+            data = encode_result(self._backlog.digest, config_digest, line, custom_id, reply)
+            self._output.write(data)
+            result = decode_result(data)
+            assert result, "a result that cannot be read back would block resuming"
+            progress.count(result)
 
         def tick() -> None:
             self._output.tick()
@@ -57,20 +57,20 @@ class Job:
         return progress.summary()
 
     def _resume(self) -> None:
-        for number, result in enumerate(self._output.results(), 1):
-            if not result.endswith(b"\n") and is_cut_result(result, self._backlog.digest):
+        for number, data in enumerate(self._output.results(), 1):
+            if not data.endswith(b"\n") and is_cut_result(data, self._backlog.digest):
                 continue
-            metadata = read_metadata(result)
-            if metadata is None:
+            if not (result := decode_result(data)):
                 raise self._refusal(f"has something other than a batch result at line {number}")
-            if metadata.version != FORMAT_VERSION:
-                raise self._refusal(f"has format {metadata.version}, and this version writes {FORMAT_VERSION}")
-            if metadata.input_digest != self._backlog.digest:
+            version, input_digest, config_digest, index = result.parse_id()
+            if version != FORMAT_VERSION:
+                raise self._refusal(f"has format {version}, and this version writes {FORMAT_VERSION}")
+            if input_digest != self._backlog.digest:
                 raise self._refusal("was written for another input or shard")
-            if not self._backlog.remove(metadata.index):
+            if not self._backlog.remove(index):
                 raise self._refusal(f"repeats a result at line {number}")
-            self._earlier_configs.add(metadata.config_digest)
-            self._tally.add(metadata)
+            self._earlier_configs.add(config_digest)
+            self._tally.add(result)
 
     def _refusal(self, fault: str) -> BatchError:
         return BatchError(f"{self._output_url} {fault}. It was left as it is: choose another output, or remove it")

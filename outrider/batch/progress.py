@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from outrider.batch.results import ResultMetadata
+from outrider.batch.results import Result
 
 _LOG_SECONDS = 10  # between updates, when they go to a log
 
@@ -20,11 +20,12 @@ class Tally:
     num_cut_off: int = 0
     first_error: str | None = None
 
-    def add(self, metadata: ResultMetadata) -> None:
+    def add(self, result: Result) -> None:
         self.num_results += 1
-        self.num_failed += metadata.error is not None
-        self.num_cut_off += metadata.is_cut_off
-        self.first_error = self.first_error or metadata.error
+        self.num_cut_off += any(choice.finish_reason == "length" for choice in result.response.body.choices)
+        if result.error:
+            self.num_failed += 1
+            self.first_error = self.first_error or result.error.message
 
 
 class Progress:
@@ -36,10 +37,10 @@ class Progress:
         interval = 0.2 if sys.stderr.isatty() else _LOG_SECONDS
         self._bar = tqdm(total=num_lines, initial=tally.num_results, unit=" requests", mininterval=interval, miniters=0)
 
-    def count(self, metadata: ResultMetadata) -> None:
-        self._tally.add(metadata)
-        self._num_prompt_tokens += metadata.num_prompt_tokens
-        self._num_generated_tokens += metadata.num_generated_tokens
+    def count(self, result: Result) -> None:
+        self._tally.add(result)
+        self._num_prompt_tokens += result.response.body.usage.prompt_tokens
+        self._num_generated_tokens += result.response.body.usage.completion_tokens
         self._bar.update()
 
     def tick(self) -> None:

@@ -41,3 +41,12 @@ def read_by_task(file: Path) -> dict[str, list[TaskRequest]]:
 def interleave(tasks: Iterable[list[TaskRequest]]) -> list[TaskRequest]:
     """Tasks take turns, so that any stretch of the list is a mixed load."""
     return [request for turn in itertools.zip_longest(*tasks) for request in turn if request]
+
+
+def read_jobs(file: Path, tasks: list[str], per_task: int | None, skip: int) -> list[TaskRequest]:
+    by_task = read_by_task(file)
+    if unknown := set(tasks) - by_task.keys():
+        raise ConfigError(f"{file} has no task {min(unknown)!r}, only {', '.join(by_task)}")
+    if not (requests := interleave(by_task[task][skip:][:per_task] for task in tasks or by_task)):
+        raise ConfigError(f"{file} has no requests after the {skip} that are skipped")
+    return requests

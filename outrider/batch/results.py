@@ -4,7 +4,6 @@ Each has the digests of its job in its id, so the output is all that resuming ne
 """
 
 import re
-from dataclasses import dataclass
 
 import msgspec
 
@@ -15,18 +14,6 @@ FORMAT_VERSION = 1
 
 _ID_PREFIX = "batch_req_v"
 _ID = re.compile(_ID_PREFIX + r"(\d{1,9})_(\w{16})_(\w{16})_(\d{1,18})")
-
-
-@dataclass(frozen=True)
-class ResultMetadata:
-    version: int
-    input_digest: str
-    config_digest: str
-    index: int
-    error: str | None
-    is_cut_off: bool  # a choice ended at its length limit
-    num_prompt_tokens: int
-    num_generated_tokens: int
 
 
 class _Choice(msgspec.Struct):
@@ -51,28 +38,25 @@ class _Error(msgspec.Struct):
     message: str
 
 
-class _Written(msgspec.Struct):
+class Result(msgspec.Struct):
+    """What resuming and the summary read of a result."""
+
     id: str
     response: _Response
     error: _Error | None
 
+    def parse_id(self) -> tuple[int, str, str, int]:
+        """The format's version, the input's digest, the config's digest and the request's index."""
+        version, input_digest, config_digest, index = _ID.findall(self.id)[0]
+        return int(version), input_digest, config_digest, int(index)
 
-def read_metadata(result: bytes) -> ResultMetadata | None:
+
+def decode_result(data: bytes) -> Result | None:
     try:
-        written = msgspec.json.decode(result, type=_Written)
+        result = msgspec.json.decode(data, type=Result)
     except (ValueError, RecursionError):
         return None
-    match, body = _ID.fullmatch(written.id), written.response.body
-    return match and ResultMetadata(
-        version=int(match[1]),
-        input_digest=match[2],
-        config_digest=match[3],
-        index=int(match[4]),
-        error=written.error.message if written.error else None,
-        is_cut_off=any(choice.finish_reason == "length" for choice in body.choices),
-        num_prompt_tokens=body.usage.prompt_tokens,
-        num_generated_tokens=body.usage.completion_tokens,
-    )
+    return result if _ID.fullmatch(result.id) else None
 
 
 def is_cut_result(data: bytes, input_digest: str) -> bool:

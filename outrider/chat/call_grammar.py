@@ -55,12 +55,9 @@ class CallGrammar:
             reply = _either(calls, {"type": "optional", "content": text})
         else:
             reply = self._text_then_calls()
-        return StructuredOutputsParams.model_validate(
-            {
-                "structural_tag": {"type": "structural_tag", "format": reply},
-                "disable_any_whitespace": bool(answer and answer.disable_any_whitespace),
-            }
-        )
+        tag = {"type": "structural_tag", "format": reply}
+        has_fixed_layout = bool(answer and answer.disable_any_whitespace)
+        return StructuredOutputsParams(structural_tag=tag, disable_any_whitespace=has_fixed_layout)
 
     def _calls(self, openings: tuple[str, ...]) -> JsonObject:
         endings = list(self.format.endings)

@@ -56,11 +56,8 @@ class ReplyReader:
 
     def __init__(self, syntax: ReplySyntax) -> None:
         self._syntax = syntax
-        self._state: Callable[[], bool] = {
-            "none": self._at_answer,
-            "open": self._in_reasoning,
-            "optional": self._at_reply,
-        }[syntax.reasoning]
+        first_state = {"none": self._at_answer, "open": self._in_reasoning, "optional": self._at_reply}
+        self._state: Callable[[], bool] = first_state[syntax.reasoning]
         self._buffer = ""
         self._position = 0
         self._final = False

@@ -8,7 +8,7 @@ import msgspec
 from outrider.chat.call_grammar import CallGrammar, callable_schemas, text_without_calls
 from outrider.chat.control_tokens import ControlTokens
 from outrider.chat.formats import CallFormat
-from outrider.chat.reader import ReplyReader, ReplySyntax, reply_syntax
+from outrider.chat.reader import ReplySyntax, reply_syntax
 from outrider.chat.reasoning import reasoning_of_chat
 from outrider.chat.request import Chat
 from outrider.chat.template import ChatTemplate
@@ -22,14 +22,7 @@ from outrider.text.reasoning import THINK_END, THINK_START, Reasoning
 class RenderedChat:
     text: str  # holds its special tokens already
     params: SamplingParams  # its constraint describes the answer, which follows any reasoning
-    _syntax: ReplySyntax
-
-    @property
-    def reasoning(self) -> Reasoning:
-        return self._syntax.reasoning
-
-    def new_reader(self) -> ReplyReader:
-        return ReplyReader(self._syntax)
+    syntax: ReplySyntax  # for a `ReplyReader`
 
 
 class _AddedToken(msgspec.Struct):

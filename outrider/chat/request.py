@@ -4,16 +4,7 @@ import json
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from outrider.validation import Items, OpenAIObject, RequestModel
 
@@ -23,10 +14,8 @@ MAX_MESSAGES = 65536
 MAX_TOOLS = 2048
 
 
-class _OpenObject(OpenAIObject):
+class _OpenObject(OpenAIObject, extra="ignore"):
     """Clients keep their own keys on messages and tools, and OpenAI ignores them."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 class _CalledFunction(_OpenObject):

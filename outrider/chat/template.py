@@ -3,10 +3,10 @@
 import hashlib
 import json
 import re
+from datetime import datetime
 from functools import cache, cached_property
 from typing import Any
 
-from outrider.chat.clock import PINNED_CLOCK, clock_variables
 from outrider.chat.control_tokens import Escaper
 from outrider.chat.described_tools import with_calls_as_text, with_results_as_text, with_tools_described
 from outrider.chat.formats import FORMATS, HERMES, CallFormat
@@ -31,21 +31,21 @@ _RESERVED_VARIABLES = {
 # A model writes these in its own turn, and templates look for them there.
 _REPLY_MARKER = re.compile(f"({THINK_START}|{THINK_END}|</?tool_call>)")
 
+# Pins the date that a template reads through `strftime_now`.
+# transformers lets only plain data into a template, so a macro shadows its function. The last newline is trimmed.
+_PINNED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+    "{% for code, value in pinned_clock %}{% set date.text = date.text.replace(code, value) %}{% endfor %}"
+    "{{ date.text }}{% endmacro %}\n"
+)
+_CODES = [f"%{letter}" for letter in "aAbBcCdDeFfgGhHIjklmMpPrRSTuUVwWxXyYzZ"] + [f"%-{letter}" for letter in "dHIjmMS"]
+
 _TRIAL_SYSTEM = {"role": "system", "content": "trial_system"}
 _TRIAL_ANSWER = {"role": "assistant", "content": "trial_answer"}
 _TRIAL_QUESTION = {"role": "user", "content": "trial_question"}
-_TRIAL_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "trial_tool",
-        "description": "A tool.",
-        "parameters": {
-            "type": "object",
-            "properties": {"x": {"type": "string", "description": "X."}},
-            "required": ["x"],
-        },
-    },
-}
+_TRIAL_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
+_TRIAL_FUNCTION = {"name": "trial_tool", "description": "A tool.", "parameters": _TRIAL_PARAMETERS}
+_TRIAL_TOOL = {"type": "function", "function": _TRIAL_FUNCTION}
 
 
 class ChatTemplate:
@@ -70,7 +70,7 @@ class ChatTemplate:
             messages = [_escaped(message, escaper) for message in messages]
             tools, variables = escaper.escape([tools, variables])
         if chat.current_date:
-            variables = variables | clock_variables(chat.current_date)
+            variables = variables | _clock_variables(chat.current_date)
         if not writes_calls:
             messages = list(map(with_calls_as_text, messages))
         if is_unsupported or not self._shows_results:
@@ -184,7 +184,7 @@ class ChatTemplate:
         # Imported here because it takes most of a second. It does not load torch.
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        source = PINNED_CLOCK + self.source if "pinned_clock" in variables else self.source
+        source = _PINNED_CLOCK + self.source if "pinned_clock" in variables else self.source
         try:
             prompts, _ = render_jinja_template([messages], chat_template=source, **self._special_tokens, **variables)
         except Exception as error:  # a template is a program, and may fail in any way
@@ -202,6 +202,10 @@ class ChatTemplate:
         if key not in holder or self._takes_any_call_id or re.fullmatch("[A-Za-z0-9]{9}", holder[key]):
             return holder
         return holder | {key: hashlib.blake2b(ascii(holder[key]).encode()).hexdigest()[:9]}
+
+
+def _clock_variables(now: datetime) -> JsonObject:
+    return {"pinned_clock": [("%%", "\0"), *((code, now.strftime(code)) for code in _CODES), ("\0", "%")]}
 
 
 def _escaped(message: JsonObject, escaper: Escaper) -> JsonObject:

@@ -5,6 +5,7 @@ import sys
 import typer
 from pydantic import ValidationError
 
+import outrider
 from outrider.cli.batch import batch
 from outrider.cli.bench import bench
 from outrider.cli.check import check
@@ -14,14 +15,9 @@ from outrider.cli.serve import serve
 from outrider.cli.train import train
 from outrider.errors import OutriderError, describe_invalid
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(help=outrider.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (generate, serve, batch, bench, train, check, status, stop):
     app.command()(command)
-
-
-@app.callback()
-def _describe() -> None:
-    """Speculative decoding on Ray that never changes a reply."""
 
 
 def main() -> None:

@@ -9,8 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from outrider.cli.options import with_fields, with_service
-from outrider.cli.service import Service
+from outrider.cli.options import Service, with_fields, with_service
 from outrider.errors import ServiceError
 from outrider.sampling_params import SamplingParams
 

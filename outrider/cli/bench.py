@@ -31,14 +31,14 @@ def bench(
     """Time a model, a running service (--name) or any OpenAI-compatible server (--url)."""
     import aiohttp
 
-    from outrider.batch.request_file import TaskRequest
-    from outrider.bench import figures, report, targets, timing, workload
+    from outrider.batch.request_file import TaskRequest, read_jobs
+    from outrider.bench import figures, report, targets, timing
 
     if url and model_options:
         raise ConfigError("give --url or a model, not both")
     if not output.parent.is_dir():
         raise ConfigError(f"the folder of {output} does not exist")
-    jobs = workload.read_jobs(requests, task or [], per_task, skip)
+    jobs = read_jobs(requests, task or [], per_task, skip)
     jobs = [TaskRequest(job.task, job.path, {"temperature": temperature, "seed": 1} | job.body) for job in jobs]
 
     async def measure(target: targets.Target) -> dict[str, Any]:

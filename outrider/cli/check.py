@@ -39,10 +39,8 @@ def check(
     from outrider.devices import FAMILIES, HOST
 
     options = {role: {"device_options": device_options or {}} for role in ("scorer", "proposer")}
-    device = (
-        resolve_auto(Config.of(model="made here", device=device, placement="local", **options), None).scorer.device
-        or HOST
-    )
+    config = Config.of(model="made here", device=device, placement="local", **options)
+    device = resolve_auto(config, None).scorer.device or HOST
     if not output.parent.is_dir():
         raise ConfigError(f"the folder of {output} does not exist")
 
@@ -56,17 +54,10 @@ def check(
     if benchmark is None:
         benchmark = not only and not family.is_emulated
 
-    report: dict[str, Any] = {
-        "device": device,
-        "is_emulated": family.is_emulated,
-        "versions": run.versions(),
-        "checks": [],
-    }
-    print(
-        f"Device {device}{' (emulated: it has no card here)' * family.is_emulated}, with",
-        ", ".join(map(" ".join, report["versions"].items())),
-        flush=True,
-    )
+    versions = run.versions()
+    emulated = " (emulated: it has no card here)" if family.is_emulated else ""
+    print(f"Device {device}{emulated}, with", ", ".join(map(" ".join, versions.items())), flush=True)
+    report: dict[str, Any] = {"device": device, "is_emulated": family.is_emulated, "versions": versions, "checks": []}
     try:
         for each in dtypes if suite else ():
             report["checks"] += run.apart(run.run_checks, device, each, names, options)

@@ -1,22 +1,42 @@
-"""Makes a flag of each field of a pydantic model, so that an option is declared once."""
+"""The commands' shared options. Each field of a pydantic model becomes a flag, so that it is declared once."""
 
 import functools
 import inspect
 import json
 import typing
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from outrider.cli.service import Service
 from outrider.config import Config
 from outrider.errors import ConfigError
 
+if TYPE_CHECKING:
+    from outrider.client.handle import Handle
+
 Command = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Service:
+    """One to start from a config or, without a config, one that is running under a name."""
+
+    config: Config | None
+    name: str | None
+    address: str | None
+
+    def open(self) -> "Handle":
+        from outrider.llm import LLM, connect
+
+        if self.config:
+            return LLM(self.config)
+        assert self.name
+        return connect(self.name, self.address)
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -33,9 +53,8 @@ def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     """Values stay text, for the model to check and convert."""
     kinds = [field.annotation, *typing.get_args(field.annotation)]
     origins = [typing.get_origin(kind) or kind for kind in kinds]
-    choices = [
-        choice for kind in kinds if typing.get_origin(kind) is typing.Literal for choice in typing.get_args(kind)
-    ]
+    literals = [kind for kind in kinds if typing.get_origin(kind) is typing.Literal]
+    choices = [choice for literal in literals for choice in typing.get_args(literal)]
     value_type: Any = list[str] if list in origins else bool if bool in origins else str
     settings: dict[str, Any] = {"metavar": "TEXT" if choices or str in origins or list in origins else "N"}
     if dict in origins or any(inspect.isclass(origin) and issubclass(origin, BaseModel) for origin in origins):

@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from outrider.cli.options import with_service
-from outrider.cli.service import Service
+from outrider.cli.options import Service, with_service
 from outrider.errors import ConfigError
 
 _DEFAULT_HOST, _DEFAULT_PORT = "127.0.0.1", 8000

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from outrider.client.router import ResponseRouter
 from outrider.errors import Failure
 from outrider.model_info import ModelInfo
 from outrider.protocol import messages as m
@@ -24,17 +25,6 @@ class ServiceInfo(msgspec.Struct, frozen=True):
     front_node: str | None = None
 
 
-class Listener(Protocol):
-    """Called on the connection's own thread, so it must not wait."""
-
-    def on_events(self, events: list[m.Event]) -> None: ...
-
-    def on_failure(self, failure: Failure) -> None:
-        """Nothing that was sent so far will be answered."""
-
-    def is_waiting(self) -> bool: ...
-
-
 class Connection(Protocol):
     info: ServiceInfo
 
@@ -47,4 +37,4 @@ class Connection(Protocol):
         """A picklable way for another process to connect to the same service."""
 
 
-Connect = Callable[[Listener], Connection]
+Connect = Callable[[ResponseRouter], Connection]

@@ -12,7 +12,6 @@ from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
-from pydantic import ValidationError
 from tokenizers import Tokenizer
 from tqdm.auto import tqdm
 
@@ -22,10 +21,11 @@ from outrider.client.input_processor import InputProcessor, Prompt
 from outrider.client.prepared_request import PreparedRequest
 from outrider.client.router import ResponseRouter
 from outrider.client.submitter import Arrival, Submitter
-from outrider.errors import Failure, InvalidRequestError, ServiceError, describe_invalid
+from outrider.errors import Failure, InvalidRequestError, ServiceError
 from outrider.outputs import Delta, RequestOutput
 from outrider.protocol import messages as m
 from outrider.sampling_params import SamplingParams
+from outrider.validation import validated
 
 logger = logging.getLogger("outrider")
 
@@ -66,10 +66,16 @@ class Handle:
     def status(self, timeout: float | None = 60) -> dict[str, Any]:
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
+            self._check_open()
+            reply: Future[m.Progress | m.StatusReply] = Future()
+            id_ = self._router.expect(reply.set_result)
             try:
-                event = self._query_status(deadline and deadline - time.monotonic())
+                self._connection.send(m.StatusQuery(id_))
+                event = reply.result(deadline and deadline - time.monotonic())
             except TimeoutError:
                 raise ServiceError(f"the scheduler did not answer within {timeout} s") from None
+            finally:
+                self._router.drop(id_)
             if isinstance(event, m.StatusReply):
                 return {"model": self.info.model_name, **event.status}
             if event.failure and event.failure not in m.RETRYABLE:
@@ -145,16 +151,6 @@ class Handle:
                 for item in submitter.on_arrival(await arrivals.get()):
                     yield item
 
-    def _query_status(self, timeout: float | None) -> m.Progress | m.StatusReply:
-        self._check_open()
-        reply: Future[m.Progress | m.StatusReply] = Future()
-        id_ = self._router.expect(reply.set_result)
-        try:
-            self._connection.send(m.StatusQuery(id_))
-            return reply.result(timeout)
-        finally:
-            self._router.drop(id_)
-
     def _check_open(self) -> None:
         if not self._finalizer.alive:
             raise ServiceError("this handle is closed")
@@ -195,10 +191,7 @@ def _each(name: str, value: Any, prompts: list[Any]) -> Sequence[Any]:
 
 def _chats(messages: Messages, options: dict[str, Any]) -> list[Chat]:
     conversations = messages if messages and isinstance(messages[0], list) else [messages]
-    try:
-        return [Chat.model_validate({"messages": conversation, **options}) for conversation in conversations]
-    except ValidationError as error:
-        raise InvalidRequestError(describe_invalid(error)) from None
+    return [validated(Chat, {"messages": each, **options}, InvalidRequestError) for each in conversations]
 
 
 def _unless_failed(delta: Delta) -> Delta:

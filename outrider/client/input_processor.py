@@ -84,7 +84,7 @@ class InputProcessor:
         grammar = None
         if params.structured_outputs:
             tail = "".join(map(self.vocabulary.text_of, tokens[-_REASONING_TAIL:]))
-            grammar = make_spec(params.structured_outputs, chat.reasoning if chat else reasoning_in(tail), salt)
+            grammar = make_spec(params.structured_outputs, chat.syntax.reasoning if chat else reasoning_in(tail), salt)
         room = self._model_info.max_model_len - len(tokens)
         max_tokens = min(params.max_tokens or room, room)
         self._check_logprobs(params, len(tokens), max_tokens)
@@ -96,7 +96,7 @@ class InputProcessor:
                 max_tokens=max_tokens,
                 sampling=self._sampling(params, seed, index),
                 stop=list(params.stop),
-                reasoning=chat.reasoning if chat else "none",
+                reasoning=chat.syntax.reasoning if chat else "none",
                 include_stop=params.include_stop_str_in_output,
                 skip_special_tokens=params.skip_special_tokens,
                 grammar=grammar,

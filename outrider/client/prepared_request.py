@@ -3,41 +3,37 @@
 import time
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from pydantic import BaseModel, ValidationError
 
-from outrider.chat import RenderedChat
+from outrider.chat import RenderedChat, ReplyReader
 from outrider.errors import Failure, describe_invalid
 from outrider.outputs import CompletionOutput, Delta, Logprob, RequestOutput, TokenLogprobs, ToolCall
 from outrider.protocol import messages as m
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class PreparedRequest:
     """A checked request, ready to run once. `output` fills as it runs."""
 
-    def __init__(
-        self,
-        *,
-        prompt: str | None,
-        specs: list[m.RequestSpec],
-        spec_bytes: int,
-        chat: RenderedChat | None,
-        text_of: Callable[[int], str],
-        max_draft_size: int,
-        answer_class: type[BaseModel] | None,
-    ) -> None:
-        self._answer_class = answer_class
-        self.specs = specs
-        self.spec_bytes = spec_bytes  # of each, on the wire
-        samples = [CompletionOutput(index) for index in range(len(specs))]
-        self.output = RequestOutput(uuid.uuid4().hex, prompt, prompt_token_ids=specs[0].prompt, outputs=samples)
-        self.output.metrics.spec_token_acceptance_counts = [0] * (max_draft_size + 1)
-        self._wants_logprobs = specs[0].sampling.logprobs is not None
+    prompt: str | None
+    specs: list[m.RequestSpec]
+    spec_bytes: int  # of each, on the wire
+    chat: RenderedChat | None
+    text_of: Callable[[int], str]
+    max_draft_size: int
+    answer_class: type[BaseModel] | None
+
+    def __post_init__(self) -> None:
+        first, samples = self.specs[0], [CompletionOutput(index) for index in range(len(self.specs))]
+        self.output = RequestOutput(uuid.uuid4().hex, self.prompt, prompt_token_ids=first.prompt, outputs=samples)
+        self.output.metrics.spec_token_acceptance_counts = [0] * (self.max_draft_size + 1)
+        self._wants_logprobs = first.sampling.logprobs is not None
         if self._wants_logprobs:
             for sample in samples:
                 sample.logprobs, sample.cumulative_logprob = [], 0.0
-        self._readers = [chat.new_reader() for _ in specs] if chat else None
-        self._text_of = text_of
+        self._readers = [ReplyReader(self.chat.syntax) for _ in samples] if self.chat else None
         self._started: float | None = None
         self._first_token_time: float | None = None
         self._num_later_tokens = 0  # those after each sample's first
@@ -78,17 +74,17 @@ class PreparedRequest:
     def _class_failure(self, sample: CompletionOutput) -> Failure | None:
         """The scheduler has checked the schema, but only this process has the class and its validators."""
         grammar = self.specs[0].grammar
-        if not (self._answer_class and grammar) or sample.tool_calls:
+        if not (self.answer_class and grammar) or sample.tool_calls:
             return None
         try:
-            self._answer_class.model_validate_json(sample.text if self._readers else grammar.answer_in(sample.text))
+            self.answer_class.model_validate_json(sample.text if self._readers else grammar.answer_in(sample.text))
         except Exception as error:  # a validator may raise anything
             reason = describe_invalid(error) if isinstance(error, ValidationError) else repr(error)
-            return Failure("invalid_reply", f"the reply is not a valid {self._answer_class.__name__}: {reason}")
+            return Failure("invalid_reply", f"the reply is not a valid {self.answer_class.__name__}: {reason}")
         return None
 
     def _logprobs(self, entries: list[m.TokenLogprob]) -> TokenLogprobs:
-        return {entry.token: Logprob(entry.logprob, entry.rank, self._text_of(entry.token)) for entry in entries}
+        return {entry.token: Logprob(entry.logprob, entry.rank, self.text_of(entry.token)) for entry in entries}
 
     def _measure(self, progress: m.Progress, arrival: float, is_first: bool) -> None:
         metrics = self.output.metrics

@@ -12,7 +12,8 @@ Sink = Callable[[m.Progress | m.StatusReply], None]
 class ResponseRouter:
     """Every id that is expected gets one last event, whatever becomes of the service.
 
-    It takes no lock, because the finalizer of an abandoned generator may call it at any moment.
+    A connection calls it on its own thread, so a sink must not wait. It takes no lock, because the finalizer of an
+    abandoned generator may call it at any moment.
     """
 
     def __init__(self) -> None:
@@ -40,4 +41,5 @@ class ResponseRouter:
                 sink(event)
 
     def on_failure(self, failure: Failure) -> None:
+        """Nothing that was sent so far will be answered."""
         self.on_events([m.Progress(id_, finish_reason="error", failure=failure) for id_ in list(self._sinks)])

@@ -28,24 +28,20 @@ class _Sample:
     num_resubmits: int = 0
 
 
+@dataclass(eq=False, repr=False)
 class Submitter:
     """It never blocks, so the sync and async interfaces share it. Leaving it cancels what is still running.
 
     `notify` gets each arrival on the connection's thread, and the caller passes it on to `on_arrival`.
     """
 
-    def __init__(
-        self,
-        requests: Sequence[PreparedRequest],
-        connection: Connection,
-        router: ResponseRouter,
-        notify: Callable[[Arrival], None],
-    ) -> None:
-        self._requests = requests
-        self._connection = connection
-        self._router = router
-        self._notify = notify
-        self._unsent = deque(enumerate(requests))
+    requests: Sequence[PreparedRequest]
+    connection: Connection
+    router: ResponseRouter
+    notify: Callable[[Arrival], None]
+
+    def __post_init__(self) -> None:
+        self._unsent = deque(enumerate(self.requests))
         self._running: dict[int, _Sample] = {}  # by id
         self._running_bytes = 0
 
@@ -56,8 +52,8 @@ class Submitter:
     def __exit__(self, *_: object) -> None:
         if self._running:
             for id_ in self._running:
-                self._router.drop(id_)
-            self._connection.send(m.Cancel(list(self._running)))
+                self.router.drop(id_)
+            self.connection.send(m.Cancel(list(self._running)))
 
     @property
     def is_running(self) -> bool:
@@ -67,7 +63,7 @@ class Submitter:
         """Gives the request's index and its delta, or nothing if the sample had to be submitted again."""
         progress, when = arrival
         sample = self._running[progress.id]
-        request = self._requests[sample.request_index]
+        request = self.requests[sample.request_index]
         if progress.tokens:
             sample.tokens += progress.tokens
             sample.num_resubmits = 0
@@ -75,10 +71,10 @@ class Submitter:
             del self._running[progress.id]
             self._running_bytes -= request.spec_bytes
             if progress.failure in m.RETRYABLE:
-                self._connection.send(m.Cancel([progress.id]))  # the old copy may yet reach the new scheduler
+                self.connection.send(m.Cancel([progress.id]))  # the old copy may yet reach the new scheduler
                 if sample.num_resubmits < _MAX_RESUBMITS:
                     sample.num_resubmits += 1
-                    self._connection.send(m.Submit([self._register(sample)]))
+                    self.connection.send(m.Submit([self._register(sample)]))
                     return
             self._submit_more()
         yield sample.request_index, request.on_progress(sample.sample_index, progress, when)
@@ -90,11 +86,11 @@ class Submitter:
             request.start()
             specs += [self._register(_Sample(request_index, index)) for index in range(len(request.specs))]
         if specs:
-            self._connection.send(m.Submit(specs))
+            self.connection.send(m.Submit(specs))
 
     def _register(self, sample: _Sample) -> m.RequestSpec:
-        notify, request = self._notify, self._requests[sample.request_index]
-        id_ = self._router.expect(lambda event: notify((event, time.perf_counter())))  # type: ignore[arg-type]
+        notify, request = self.notify, self.requests[sample.request_index]
+        id_ = self.router.expect(lambda event: notify((event, time.perf_counter())))  # type: ignore[arg-type]
         self._running[id_] = sample
         self._running_bytes += request.spec_bytes
         return msgspec.structs.replace(request.specs[sample.sample_index], id=id_, reply=sample.tokens.copy())

@@ -52,9 +52,8 @@ class Front:
         """From a client. It opens the client's mailbox."""
         if client not in self._expired:
             if client not in self._mailboxes:
-                self._mailboxes[client] = Mailbox(
-                    push_to if push_to and self._transport.reaches_socket(push_to) else None
-                )
+                can_push = push_to and self._transport.reaches_socket(push_to)
+                self._mailboxes[client] = Mailbox(push_to if can_push else None)
             for data in itertools.chain(*self._mailboxes[client].posts.accept(number, batch)):
                 if self._scheduler:
                     self._transport.send(self._scheduler, data)

@@ -15,7 +15,6 @@ from outrider.executor.loader import require
 
 logger = logging.getLogger(__name__)
 
-
 _SHARE = "gpu_memory_utilization"
 
 
@@ -38,9 +37,8 @@ def resolve_auto(config: Config, cluster: Cluster) -> Config:
     if sharing and placement != "split":
         scorer, proposer = sharing
     if placement != "local":
-        scorer = _with_cards(
-            scorer, "scorer", [proposer] * (placement == "fused"), config.tensor_parallel_size, cluster
-        )
+        beside = [proposer] if placement == "fused" else []
+        scorer = _with_cards(scorer, "scorer", beside, config.tensor_parallel_size, cluster)
         proposer = _with_cards(proposer, "proposer", [], 1, cluster)
         if placement == "fused":  # the one actor goes where the scorer says
             cards = {name: n for name, n in proposer.resources.items() if name == _family_of(proposer).resource}
@@ -50,10 +48,8 @@ def resolve_auto(config: Config, cluster: Cluster) -> Config:
     scorer = _with_memory_share(scorer, scorer)
     is_beside = placement != "split" and proposer.device == scorer.device
     proposer = _with_memory_share(proposer, scorer if is_beside else proposer)
-    max_num_tokens = config.max_num_batched_tokens or _family_of(scorer).max_num_batched_tokens
-    return _changed(
-        config, scorer=scorer, proposer=proposer, placement=placement, max_num_batched_tokens=max_num_tokens
-    )
+    budget = config.max_num_batched_tokens or _family_of(scorer).max_num_batched_tokens
+    return _changed(config, scorer=scorer, proposer=proposer, placement=placement, max_num_batched_tokens=budget)
 
 
 def _scorer(config: Config, cluster: Cluster) -> ScorerConfig:
@@ -81,10 +77,8 @@ def _sharing_cards(scorer: ScorerConfig, proposer: ProposerConfig) -> tuple[Scor
     family = _family_of(scorer)
     if not family.resource or scorer.device != proposer.device:
         return None
-    target, drafter = (
-        family.shared_options[0] | scorer.device_options,
-        family.shared_options[1] | proposer.device_options,
-    )
+    target = family.shared_options[0] | scorer.device_options
+    drafter = family.shared_options[1] | proposer.device_options
     if family.cards_for([target, drafter]) == family.cards_for([target]) + family.cards_for([drafter]):
         return None
     return _changed(scorer, device_options=target), _changed(proposer, device_options=drafter)

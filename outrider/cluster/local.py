@@ -4,15 +4,16 @@ import socket
 from concurrent.futures import Future
 
 from outrider.actors.host import Host
-from outrider.client.connection import Connect, Listener
+from outrider.client.connection import Connect
+from outrider.client.router import ResponseRouter
 from outrider.cluster.plan import Plan
 from outrider.errors import Failure
 from outrider.protocol import messages as m
 
 
 class LocalConnection:
-    def __init__(self, plan: Plan, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, plan: Plan, router: ResponseRouter) -> None:
+        self._router = router
         self._serving: Future[m.Serving] = Future()
         self._failure: Failure | None = None
         self._host = Host(plan.roles, incarnation=0, node=socket.gethostname(), forward=self._receive)
@@ -25,7 +26,7 @@ class LocalConnection:
 
     def send(self, message: m.Message) -> None:
         if self._failure:
-            self._listener.on_failure(self._failure)
+            self._router.on_failure(self._failure)
         else:
             self._host.deliver(m.encode(m.Envelope("caller", 0, m.SCHEDULER, message)))
 
@@ -38,7 +39,7 @@ class LocalConnection:
     def _receive(self, _to: str, data: bytes) -> None:
         match message := m.decode_envelope(data).message:
             case m.ToClient(_, events):
-                self._listener.on_events(events)
+                self._router.on_events(events)
             case m.Serving():
                 self._serving.set_result(message)
             case m.Lost(failure=failure) if not self._serving.done():
@@ -47,4 +48,4 @@ class LocalConnection:
                 self.send(message)
             case m.Lost(failure=failure):
                 self._failure = failure
-                self._listener.on_failure(failure)
+                self._router.on_failure(failure)

@@ -17,7 +17,8 @@ import msgspec
 import ray
 
 from outrider.actors.transport import Transport, this_node
-from outrider.client.connection import OTHER_VERSION, Connect, Listener, ServiceInfo
+from outrider.client.connection import OTHER_VERSION, Connect, ServiceInfo
+from outrider.client.router import ResponseRouter
 from outrider.cluster.front import Front
 from outrider.cluster.mailboxes import LEASE_SECONDS, POLL_SECONDS
 from outrider.cluster.placement import live_nodes
@@ -36,7 +37,7 @@ _decode_fetched = msgspec.msgpack.Decoder(tuple[list[m.Event], Failure | None]).
 _open_connections: "weakref.WeakSet[RemoteConnection]" = weakref.WeakSet()
 
 
-def launch(config: Config, listener: Listener) -> "RemoteConnection":
+def launch(config: Config, router: ResponseRouter) -> "RemoteConnection":
     """A named service outlives this process. Any other ends with its connection."""
     # Planning comes first where it can, so that a bad config starts no Ray.
     plan = None if config.name or session.will_join(config.address) else make_plan(config)
@@ -56,13 +57,13 @@ def launch(config: Config, listener: Listener) -> "RemoteConnection":
                 f"a service named {config.name!r} is running with other weights than {config.model} now has: "
                 f"stop it with `outrider stop {config.name}`, or use it as it is with `connect`"
             )
-        return RemoteConnection(front, info, listener, owns_service=config.name is None)
+        return RemoteConnection(front, info, router, owns_service=config.name is None)
 
 
-def attach(name: str, address: str | None, listener: Listener) -> "RemoteConnection":
+def attach(name: str, address: str | None, router: ResponseRouter) -> "RemoteConnection":
     with _using_ray(address, needs_cluster=True):
         front = _named(name)
-        return RemoteConnection(front, _describe(front), listener)
+        return RemoteConnection(front, _describe(front), router)
 
 
 def stop(name: str, address: str | None) -> None:
@@ -78,11 +79,11 @@ def list_names(address: str | None) -> list[str]:
     return sorted(actor["name"] for actor in actors if actor["namespace"] == NAMESPACE)
 
 
-def _reattach(front: Any, protocol: str, info: ServiceInfo, listener: Listener) -> "RemoteConnection":
+def _reattach(front: Any, protocol: str, info: ServiceInfo, router: ResponseRouter) -> "RemoteConnection":
     if protocol != m.PROTOCOL:
         raise OTHER_VERSION.to_error()
     with _using_ray(None, needs_cluster=not ray.is_initialized()):
-        return RemoteConnection(front, info, listener)
+        return RemoteConnection(front, info, router)
 
 
 @contextlib.contextmanager
@@ -129,10 +130,10 @@ def _stop(front: Any) -> None:
 class RemoteConnection:
     """One thread posts messages and, while the client waits for anything, fetches its events."""
 
-    def __init__(self, front: Any, info: ServiceInfo, listener: Listener, owns_service: bool = False) -> None:
+    def __init__(self, front: Any, info: ServiceInfo, router: ResponseRouter, owns_service: bool = False) -> None:
         self.info = info
         self._front = front
-        self._listener = listener
+        self._router = router
         self._owns_service = owns_service
         self._max_silence = max(LEASE_SECONDS, info.config["recovery_timeout"])
         self._inbox: queue.SimpleQueue[m.Message | Callable[[], None] | None] = queue.SimpleQueue()
@@ -173,7 +174,7 @@ class RemoteConnection:
             except Exception as error:
                 self._mailbox = None
                 logger.warning("the service is gone: %s", error)  # Ray's text names nodes, so it stays out of replies
-                self._listener.on_failure(Failure("service", "the service is gone"))
+                self._router.on_failure(Failure("service", "the service is gone"))
             if None in items:
                 return
 
@@ -185,9 +186,9 @@ class RemoteConnection:
         if messages := [item for item in items if isinstance(item, m.Message)]:
             self._post(messages)
         mailbox = self._mailbox
-        if mailbox and self._listener.is_waiting() and mailbox.count_silence() > self._max_silence:
+        if mailbox and self._router.is_waiting() and mailbox.count_silence() > self._max_silence:
             raise ServiceError(f"its front actor has not answered for {self._max_silence:g} s")
-        if mailbox and mailbox.is_open and not mailbox.is_fetching and self._listener.is_waiting():
+        if mailbox and mailbox.is_open and not mailbox.is_fetching and self._router.is_waiting():
             mailbox.is_fetching = True
             self._when_done(self._front.fetch.remote(mailbox.client, mailbox.num_received), mailbox, self._on_fetched)
 
@@ -197,9 +198,8 @@ class RemoteConnection:
         mailbox = self._mailbox
         batch = [m.encode(m.Envelope(mailbox.client, 0, m.SCHEDULER, message)) for message in messages]
         push_to = self._transport and self._transport.endpoint
-        self._when_done(
-            self._front.post.remote(mailbox.client, mailbox.num_posted, batch, push_to), mailbox, self._on_posted
-        )
+        posted = self._front.post.remote(mailbox.client, mailbox.num_posted, batch, push_to)
+        self._when_done(posted, mailbox, self._on_posted)
         mailbox.num_posted += 1
 
     def _when_done(self, reference: Any, mailbox: "_Mailbox", action: Callable[["_Mailbox", Any], None]) -> None:
@@ -215,7 +215,7 @@ class RemoteConnection:
     def _on_pushed(self, data: bytes) -> None:
         message = m.decode_envelope(data).message
         assert isinstance(message, m.ToClient)
-        self._listener.on_events(message.events)
+        self._router.on_events(message.events)
 
     def _on_posted(self, mailbox: "_Mailbox", _result: None) -> None:
         mailbox.is_open, mailbox.last_used = True, time.monotonic()
@@ -224,10 +224,10 @@ class RemoteConnection:
         events, failure = _decode_fetched(data)
         mailbox.is_fetching, mailbox.last_used = False, time.monotonic()
         mailbox.num_received += len(events)
-        self._listener.on_events(events)
+        self._router.on_events(events)
         if failure:
             self._mailbox = None
-            self._listener.on_failure(failure)
+            self._router.on_failure(failure)
 
 
 class _Mailbox:

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
 
 from outrider.chat import Chat
 from outrider.sampling_params import NumLogprobs, SamplingParams, clamp
@@ -71,8 +71,7 @@ class _NamedSchema(OpenAIObject):
     strict: bool = True  # the reply is held to the schema either way
 
 
-class Body(OpenAIObject):
-    model_config = ConfigDict(extra="allow")
+class Body(OpenAIObject, extra="allow"):
     passed_on: ClassVar[frozenset[str]] = frozenset()
 
     model: str = ""

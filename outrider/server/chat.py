@@ -35,20 +35,13 @@ class ChatHandler(RequestHandler):
         return self._choice(index, delta) | {"delta": message}
 
     def _choice(self, index: int, part: CompletionOutput | Delta) -> Json:
-        has_called = part.finish_reason == "stop" and self.outputs[0].outputs[index].tool_calls
-        choice: Json = {
-            "index": index,
-            "logprobs": None,
-            "finish_reason": "tool_calls" if has_called else part.finish_reason,
-        }
-        if part.finish_reason:
-            choice["stop_reason"] = part.stop_reason
+        choice = super()._choice(index, part)
+        if part.finish_reason == "stop" and self.outputs[0].outputs[index].tool_calls:
+            choice["finish_reason"] = "tool_calls"
         if part.logprobs is not None:
             pieces = self._handle.input_processor.vocabulary.pieces
             num_top = len(pieces) if self._params.logprobs == ALL_LOGPROBS else self._params.logprobs or 0
             choice["logprobs"] = chat_logprobs(part.token_ids, part.logprobs, num_top, pieces)
-        if self.body.return_token_ids:
-            choice["token_ids"] = part.token_ids
         return choice
 
     def _extras(self) -> Json:

@@ -47,18 +47,13 @@ class CompletionHandler(RequestHandler):
     def _chunk_choice(self, index: int, output: RequestOutput, delta: CompletionOutput | Delta, is_first: bool) -> Json:
         if self.body.only_echoes:  # the engine always makes one token
             delta = Delta(index, finish_reason=delta.finish_reason and "length")
-        choice: Json = {"index": index, "text": delta.text, "logprobs": None, "finish_reason": delta.finish_reason}
-        if delta.finish_reason:
-            choice["stop_reason"] = delta.stop_reason
         echoes = self.body.echo and is_first
-        if echoes:
-            choice["text"] = self._prompt_text(output) + delta.text
+        text = self._prompt_text(output) + delta.text if echoes else delta.text
+        choice = {"index": index, "text": text} | self._choice(index, delta)
         if self._params.logprobs is not None:
             choice["logprobs"] = self._format_logprobs(self._logprobs[index], output if echoes else None, delta)
-        if self.body.return_token_ids:
-            choice["token_ids"] = delta.token_ids
-            if is_first:
-                choice["prompt_token_ids"] = output.prompt_token_ids
+        if self.body.return_token_ids and is_first:
+            choice["prompt_token_ids"] = output.prompt_token_ids
         return choice
 
     def _format_logprobs(

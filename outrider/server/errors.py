@@ -49,13 +49,9 @@ class ApiError(OutriderError):
         return cls(500, "internal_error", f"the request failed with an unexpected {type(error).__name__}")
 
     def body(self) -> Json:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error: Json = {
-            "message": str(self),
-            "type": "rate_limit_error" if self.status == 429 else kind,
-            "param": self.param,
-            "code": self.code,
-        }
+        client_fault = "rate_limit_error" if self.status == 429 else "invalid_request_error"
+        kind = "server_error" if self.status >= 500 else client_fault
+        error: Json = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error | {"reply": self.reply} if self.reply else error}
 
 

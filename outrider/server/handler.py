@@ -58,6 +58,15 @@ class RequestHandler(ABC):
     @abstractmethod
     def _chunk_choice(self, index: int, output: RequestOutput, delta: Delta, is_first: bool) -> Json: ...
 
+    def _choice(self, index: int, part: CompletionOutput | Delta) -> Json:
+        """The fields that both endpoints have."""
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": part.finish_reason}
+        if part.finish_reason:
+            choice["stop_reason"] = part.stop_reason
+        if self.body.return_token_ids:
+            choice["token_ids"] = part.token_ids
+        return choice
+
     def _extras(self) -> Json:
         """Further fields of the whole reply."""
         return {}

@@ -61,6 +61,5 @@ def _byte_level_alphabet() -> dict[str, bytes]:
     """Byte-level BPE writes printable bytes as themselves and the others as letters from U+0100 up."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): bytes([byte]) for byte in printable} | {
-        chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(others)
-    }
+    shifted = {chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(others)}
+    return {chr(byte): bytes([byte]) for byte in printable} | shifted

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tokenizers import Tokenizer, models
 
-from outrider.chat import Chat, ChatRenderer, RenderedChat
+from outrider.chat import Chat, ChatRenderer, RenderedChat, ReplyReader
 from outrider.model_info import ModelInfo
 from outrider.outputs import Delta
 from outrider.sampling_params import SamplingParams
@@ -96,7 +96,7 @@ def render(family: str, params: SamplingParams | None = None, *, thinks: bool = 
 
 def read(rendered: RenderedChat, pieces: Iterable[str]) -> tuple[str, str, list[tuple[str, str]]]:
     """The reasoning, text and (name, arguments) pairs of a reply."""
-    reader = rendered.new_reader()
+    reader = ReplyReader(rendered.syntax)
     *first, last = [*pieces] or [""]
     deltas = [reader.read(Delta(0, piece)) for piece in first] + [reader.read(Delta(0, last, finish_reason="length"))]
     calls: list[tuple[str, str]] = []

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from outrider.chat import ReplyReader
 from outrider.outputs import Delta
 from outrider.sampling_params import SamplingParams
 from outrider.structured_outputs import StructuredOutputsParams
@@ -103,7 +104,7 @@ def test_a_call_cut_short_loses_nothing(family):
 
 
 def test_text_and_arguments_stream_as_they_come():
-    reader = with_tools("hermes").new_reader()
+    reader = ReplyReader(with_tools("hermes").syntax)
     assert reader.read(Delta(0, "a <to")).text == "a"
     assert reader.read(Delta(0, "p>")).text == " <top>"
     first = reader.read(Delta(0, '<tool_call>\n{"name": "weather", "arguments": {"ci', token_ids=[7]))
@@ -137,13 +138,13 @@ def test_markers_in_a_json_answer_are_text():
 
 def test_a_plain_reply_passes_through():
     delta = Delta(0, " <think><tool_")
-    assert render("hermes").new_reader().read(delta) is delta
+    assert ReplyReader(render("hermes").syntax).read(delta) is delta
 
 
 @pytest.mark.parametrize("start", ["", "<think>", "<tool_call>", '<tool_call>{"name": "weather", "arguments": {"'])
 @pytest.mark.parametrize("piece", [" ", "<", "\\"])
 def test_the_reader_never_has_much_to_read_again(start, piece):
-    reader = with_tools("hermes", thinks=True).new_reader()
+    reader = ReplyReader(with_tools("hermes", thinks=True).syntax)
     for text in [start, *piece * 1000]:
         reader.read(Delta(0, text))
     assert len(reader._buffer) < 100

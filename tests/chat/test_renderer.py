@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from outrider.chat import Chat, reasoning_in
+from outrider.chat import Chat, ReplyReader, reasoning_in
 from outrider.errors import InvalidRequestError
 from outrider.outputs import Delta
 from outrider.sampling_params import SamplingParams
@@ -147,7 +147,7 @@ def test_earlier_calls_are_shown_without_tools_and_the_chat_is_left_alone():
 
 
 def test_a_call_id_can_be_sent_back_to_mistral():
-    reader = render("mistral_list", tools=TOOLS).new_reader()
+    reader = ReplyReader(render("mistral_list", tools=TOOLS).syntax)
     (call,) = reader.read(Delta(0, written("mistral_list", ("weather", OSLO)))).tool_calls
     render("mistral_list", messages=history(call.arguments, call.id), tools=TOOLS)
 
@@ -207,7 +207,7 @@ def continuing(content):
     ],
 )
 def test_reasoning_comes_from_the_rendered_prompt(fields, expected):
-    assert render("hermes", **fields).reasoning == expected
+    assert render("hermes", **fields).syntax.reasoning == expected
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 from outrider import ConfigError, ServiceError
+from outrider.batch.request_file import read_jobs
 from outrider.bench.figures import figures_of
 from outrider.bench.timing import Reply, Run
-from outrider.bench.workload import read_jobs
 from outrider.cli import app
 
 BODY = {"messages": [{"role": "user", "content": "again and " * 12}], "max_tokens": 30, "ignore_eos": True}

@@ -26,6 +26,8 @@ class ServiceInfo(msgspec.Struct, frozen=True):
 
 
 class Connection(Protocol):
+    """`cluster.remote.RemoteConnection` or `cluster.local.LocalConnection`."""
+
     info: ServiceInfo
 
     def send(self, message: m.Message) -> None:

@@ -132,7 +132,7 @@ class RemoteConnection:
 
     def __init__(self, front: Any, info: ServiceInfo, router: ResponseRouter, owns_service: bool = False) -> None:
         self.info = info
-        self._front = front
+        self._front = front  # a handle to the `Front` actor
         self._router = router
         self._owns_service = owns_service
         self._max_silence = max(LEASE_SECONDS, info.config["recovery_timeout"])

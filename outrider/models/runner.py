@@ -71,6 +71,7 @@ class ModelRunner(Runner):
         self._hidden_states = aux_buffer and HiddenStateCache(aux_buffer, self.num_blocks * block_size)
         layout = None if group else hf_model.layout()  # a fused pass cannot stop to exchange sums
         fused = layout and backend.fuse(layout, self.cache, self.max_num_tokens, self.states)
+        # `devices.cpu.fused.FusedPass` or its CUDA twin, if the model has a layout for them.
         self._forward: Forward = fused or functools.partial(hf_model.forward, cache=self.cache, states=self.states)
         with refusing(spec, config):
             if fault := self._find_fault(reference.logits, DRAFTING if spec.is_drafter else backend.precision):

@@ -15,7 +15,8 @@ from outrider.cluster.private_ray import private_home
 from tests.support.cluster import is_alive, kill_tree, wait_until
 
 SCRIPT = """
-import gc, sys
+import gc, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell that runs the tests in the background ignores it
 from outrider import LLM, SamplingParams, StructuredOutputsParams
 llm = LLM(sys.argv[1], placement="fused")
 llm.generate("hi", SamplingParams(structured_outputs=StructuredOutputsParams(regex="a")), use_tqdm=False)

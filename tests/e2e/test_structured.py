@@ -117,8 +117,8 @@ def test_drafters_offer_only_legal_tokens(tiny_model):
 
 
 def test_the_first_step_after_the_prompt_has_a_draft(tiny_model):
-    load = GrammarLoader.load
-    slow = mock.patch.object(GrammarLoader, "load", lambda *arguments: time.sleep(0.1) or load(*arguments))
+    load = GrammarLoader._deserialize
+    slow = mock.patch.object(GrammarLoader, "_deserialize", lambda *arguments: time.sleep(0.1) or load(*arguments))
     with slow, local(tiny_model(), speculative_config={"adaptive": False}) as llm:
         reply(llm, PROMPT, constrained({"regex": "q{6}"}))
         assert llm.status()["totals"]["steps"] == 2

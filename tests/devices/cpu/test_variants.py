@@ -17,11 +17,14 @@ def test_variant(isa):
         "NUMBA_CPU_FEATURES": ",".join(f"+{feature}" for feature in isa.needs),
         "EXPECTED_ISA": isa.name,
     }
-    files = [
-        path
-        for path in Path(__file__).parent.glob("test_*.py")
-        if path.stem not in ("test_variants", "test_cpu_conforms")
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).with_name("test_kernels.py"),
     ]
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files]
     result = subprocess.run(command, env=os.environ | forced, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -99,7 +99,7 @@ def figures_of(timings: timing.Timings, num_bytes: int, bandwidth: float | None)
 _ROWS = {
     "tokens_per_second": ("Plain decoding, one stream", "{:.1f} tokens/s"),
     "share_of_limit": ("  of the memory-bandwidth limit", "{:.0%}"),
-    "verify_ratio": (f"A pass of {timing.VERIFY_ROWS} rows against one row", "{:.2f}x"),
+    "verify_ratio": (f"A pass of {timing.VERIFY_ROWS} tokens against one", "{:.2f}x"),
     "plain_host_ms": ("Host time between plain passes", "{:.2f} ms"),
     "verify_host_ms": ("Host time between verify passes", "{:.2f} ms"),
 }

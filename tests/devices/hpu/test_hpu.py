@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from outrider import SamplingParams
 from outrider.errors import ConfigError
@@ -117,13 +118,21 @@ def test_what_cannot_work_is_refused_by_name(tiny_model, family, fields, reason)
         runner_of(tiny_model(family), **fields)
 
 
-@pytest.mark.parametrize("family", ["smollm3", "moshi", "cohere2", "gemma3"])
+needs_new_transformers = pytest.mark.skipif(
+    transformers.__version__.startswith("5.5."), reason="the AI100's pin lacks this family, or its attention interface"
+)
+
+
+@pytest.mark.parametrize(
+    "family", ["smollm3", pytest.param("moshi", marks=needs_new_transformers), "cohere2", "gemma3"]
+)
 def test_windows_scales_and_caps_are_those_of_hf(tiny_model, family):
     folder = tiny_model(family, **EASILY_MISTAKEN[family])
     logits = runner_of(folder).forward([SequenceInput(TEXT, 0, range(5), range(40))])
     np.testing.assert_allclose(logits, hf_logits(load_hf_model(folder), TEXT), atol=1e-4)
 
 
+@needs_new_transformers
 def test_sinks_are_refused(tiny_model):
     with pytest.raises(ConfigError, match="attention uses sinks"):
         runner_of(tiny_model("granite_swa", **SMALL | ALTERNATING))

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from outrider.devices.cuda.kernels import attention
-from outrider.devices.cuda.kernels.common import launch_early
+from outrider.devices.cuda.kernels.common import launch
 from outrider.devices.cuda.layers import Norm, as_rows
 from outrider.devices.cuda.tables import Table, upload
 from outrider.kv_cache.block_pool import slot_address
@@ -104,7 +104,7 @@ class CudaCache:
         grid = (num_rows, triton.cdiv(spec.num_heads + 2 * spec.num_kv_heads, heads))
         arguments = (parts, *gains, *(rotations or (None, None)), table, queries, pages, num_slots, float(epsilon))
         num_rotated = rotations[0].shape[1] if rotations else 0
-        launch_early(attention.store_kv, grid, *arguments, num_parts, num_rotated, *shape, heads, padded)
+        launch(attention.store_kv, grid, *arguments, num_parts, num_rotated, *shape, heads, padded)
 
         out = parts.new_empty((num_rows, spec.num_heads * spec.head_size), dtype=dtype)
         options = (
@@ -119,17 +119,15 @@ class CudaCache:
         )
         if is_long:
             q_blocks = (triton.cdiv(num_rows, self._q_block_size), spec.num_kv_heads)
-            launch_early(attention.attend, q_blocks, queries, pages, table, None, None, out, *options, num_stages=2)
+            launch(attention.attend, q_blocks, queries, pages, table, None, None, out, *options, num_stages=2)
             return out
 
         sums, weights = (parts.new_empty((num_rows, spec.num_heads, _NUM_SPLITS, width)) for width in (padded, 2))
         num_splits = min(_NUM_SPLITS, triton.cdiv(self._max_slots, keys))  # the others would never get a tile
         splits = (min(num_rows, _MAX_PARALLEL), spec.num_kv_heads, num_splits)
-        launch_early(attention.attend, splits, queries, pages, table, sums, weights, None, *options, num_stages=2)
+        launch(attention.attend, splits, queries, pages, table, sums, weights, None, *options, num_stages=2)
         grid = (num_rows, triton.cdiv(spec.num_heads, heads))
-        launch_early(
-            attention.merge, grid, sums, weights, table, out, spec.num_heads, spec.head_size, heads, keys, padded
-        )
+        launch(attention.merge, grid, sums, weights, table, out, spec.num_heads, spec.head_size, heads, keys, padded)
         return out
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:

@@ -15,7 +15,7 @@ length, and where the request's block table starts.
 import triton
 import triton.language as tl
 
-from outrider.devices.cuda.kernels.common import INFINITY, await_inputs, dot, load_sum, narrow, tanh
+from outrider.devices.cuda.kernels.common import INFINITY, dot, load_sum, narrow, tanh
 
 BLOCK_SIZE = tl.constexpr(32)
 NUM_SPLITS = tl.constexpr(16)
@@ -45,7 +45,6 @@ def store_kv(
     PADDED: tl.constexpr,
 ) -> None:
     """Normalises and rotates a row's queries and keys, and stores its keys and values."""
-    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(table):
         record = table + HEADER + ROW_FIELDS * row
@@ -108,7 +107,6 @@ def attend(
 
     Given `out` in place of those two, it computes all splits and writes the result there.
     """
-    await_inputs()
     GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     kv_head, own_split = tl.program_id(1).to(tl.int64), tl.program_id(2)
     lanes, columns = tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
@@ -187,7 +185,6 @@ def merge(
     PADDED: tl.constexpr,
 ) -> None:
     """Joins the splits of a row. A row that only pads the batch gets zeros."""
-    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(table + HEADER + ROW_FIELDS * row, row < tl.load(table), -1)
     heads, columns = tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, PADDED)[None, :]

@@ -5,8 +5,6 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.language import target_info
-from triton.language.extra import cuda
 
 from outrider.devices.cuda.kernel_cache import use_checked_cache
 
@@ -31,31 +29,6 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
         options |= {"num_stages": min(2, options.get("num_stages", 2)), "matrix_instr_nonkdim": 16}
     # Whether a product and a sum are fused could differ between two variants of a kernel.
     kernel[grid](*arguments, **options, enable_fp_fusion=False)
-
-
-def launch_early(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """From Hopper on, the kernel starts while the one before it still runs. It must begin with `await_inputs`."""
-    launch(kernel, grid, *arguments, **options, **{"launch_pdl": True} if has_dependent_launch() else {})
-
-
-def has_dependent_launch() -> bool:
-    return not IS_INTERPRETED and target_info.cuda_capability_geq(9)
-
-
-@triton.jit
-def await_inputs() -> None:
-    """Lets the next kernel start, and waits until the one before has ended (programmatic dependent launch)."""
-    if not _INTERPRETED:  # noqa: SIM102
-        if target_info.cuda_capability_geq(9):
-            cuda.gdc_launch_dependents()
-            cuda.gdc_wait()
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Starts to bring the cache lines at these addresses into L2. For NVIDIA cards only."""
-    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(code, "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

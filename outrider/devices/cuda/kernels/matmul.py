@@ -13,11 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.devices.cuda.kernels.common import await_inputs, dot, has_dependent_launch, launch_early, prefetch
+from outrider.devices.cuda.kernels.common import dot, launch
 
 _MIN_PROGRAMS = 256  # about two for each multiprocessor
 _MIN_STEPS, _MAX_PARTS = 4, 8
-_LINE_BYTES = 128
 
 
 class Tile(NamedTuple):
@@ -27,10 +26,9 @@ class Tile(NamedTuple):
     num_warps: int = 4
     num_stages: int = 3
     adds_parts: bool = False
-    prefetched_lines: int = 0  # of each output's weights, while the kernel before still runs
 
 
-_SMALL = Tile(rows=16, outputs=64, num_stages=4, prefetched_lines=4)
+_SMALL = Tile(rows=16, outputs=64, num_stages=4)
 _MEDIUM = Tile(rows=64, outputs=64)
 _LARGE = Tile(rows=128, outputs=128, step_divisor=2, num_warps=8, num_stages=4, adds_parts=True)
 _MIN_LARGE_ROWS = 257
@@ -56,18 +54,12 @@ def _matmul(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
-    NUM_LINES: tl.constexpr,
-    LINE: tl.constexpr,
 ) -> None:
     """The weights are the left operand, so the matrix instruction is as tall for one row as for many."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     outputs = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
     first_part = tl.program_id(2) * OWN_PARTS
     has_row, has_output = rows < num_rows, outputs < WIDTH
-    if NUM_LINES > 0:
-        ahead = outputs[:, None] * DEPTH + first_part * PART_DEPTH + LINE * tl.arange(0, NUM_LINES)[None, :]
-        prefetch(weight + tl.minimum(ahead, WIDTH * DEPTH - 1))
-    await_inputs()
     result = tl.full((OUTPUTS, ROWS), 0.0, tl.float32)
     for index in range(OWN_PARTS):
         part = first_part + index
@@ -108,7 +100,7 @@ def _matmul_in_tiles(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Ten
     num_parts = _count_parts(width, num_steps)
     own_parts = num_parts if tile.adds_parts else 1
     out = x.new_empty((len(x), num_parts // own_parts, width), dtype=torch.float32)
-    launch_early(
+    launch(
         _matmul,
         (triton.cdiv(len(x), tile.rows), triton.cdiv(width, tile.outputs), out.shape[1]),
         *(x, weight, scales, bias, out, len(x)),
@@ -119,8 +111,6 @@ def _matmul_in_tiles(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Ten
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         STEP=step // tile.step_divisor,
-        NUM_LINES=tile.prefetched_lines if has_dependent_launch() else 0,
-        LINE=_LINE_BYTES // weight.itemsize,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )

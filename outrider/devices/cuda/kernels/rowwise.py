@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.devices.cuda.kernels.common import await_inputs, launch_early, load_sum, narrow, sigmoid, tanh
+from outrider.devices.cuda.kernels.common import launch, load_sum, narrow, sigmoid, tanh
 
 _BLOCK = 1024
 
@@ -25,7 +25,6 @@ def _normalize(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
     start, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
     inside = columns < WIDTH
     x = load_sum(parts + start * NUM_PARTS + columns, inside, NUM_PARTS, WIDTH)
@@ -55,7 +54,7 @@ def normalize(
     out, block = parts.new_empty((num_rows, width), dtype=dtype), triton.next_power_of_2(width)
     total = parts[:, 0] if residual is None else torch.empty_like(residual)
     arguments = (parts, residual, gain, bias, total, out, float(scale), float(epsilon), centered, num_parts, width)
-    launch_early(_normalize, (num_rows,), *arguments, block, num_warps=min(16, max(1, block // 256)))
+    launch(_normalize, (num_rows,), *arguments, block, num_warps=min(16, max(1, block // 256)))
     return out, total
 
 
@@ -69,7 +68,6 @@ def _activate(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     STRIDE: tl.constexpr = 2 * WIDTH if GATED else WIDTH
@@ -97,7 +95,7 @@ def activate(parts: Tensor, name: str, dtype: torch.dtype, gated: bool = False) 
     num_rows, num_parts, width = parts.shape
     width //= 1 + gated
     out = parts.new_empty((num_rows, width), dtype=dtype)
-    launch_early(_activate, (num_rows, triton.cdiv(width, _BLOCK)), parts, out, name, gated, num_parts, width, _BLOCK)
+    launch(_activate, (num_rows, triton.cdiv(width, _BLOCK)), parts, out, name, gated, num_parts, width, _BLOCK)
     return out
 
 

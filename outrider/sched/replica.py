@@ -31,7 +31,10 @@ class _Step:
     batch: dict[int, ScheduledRequest] = field(default_factory=dict)
     hidden_states: dict[int, tuple[int, int]] = field(default_factory=dict)
     sent_at: float = 0.0
-    is_verifying: bool = False
+
+    @property
+    def is_verifying(self) -> bool:
+        return bool(self.batch)
 
     def unfinished(self) -> list[Request]:
         return [each.request for each in self.batch.values() if not each.request.finish_reason]
@@ -115,7 +118,6 @@ class ReplicaScheduler:
         proposer, scheduled = step.proposer, self.planner.plan(step.requests, step.drafts)
         if not scheduled:
             return None
-        step.is_verifying = True
         step.batch = {each.request.key: each for each in scheduled}
         step.hidden_states = proposer.hidden_states.plan(scheduled) if proposer else {}
         batch = m.ScoreBatch(

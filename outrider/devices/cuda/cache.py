@@ -51,8 +51,8 @@ class CudaCache:
         self._memory = torch.empty(shape, dtype=dtype, device=device)  # no slot is read before it is written
         self._pages = self._memory.split([2 * layer.num_kv_heads for layer in layers]) if layers else ()
         group = max((layer.num_heads // layer.num_kv_heads for layer in layers), default=1)
-        self._replicas = max(_LANES, triton.next_power_of_2(group))
-        self._q_block_size = self._replicas // group
+        self._lanes = max(_LANES, triton.next_power_of_2(group))
+        self._q_block_size = self._lanes // group
 
     def begin(self, batch: FlatBatch) -> None:
         positions = batch.positions.tolist()
@@ -92,7 +92,7 @@ class CudaCache:
         """[rows, parts, queries + keys + values] -> [rows, queries]. The norms are of each query and each key."""
         spec, pages, table = self.layers[layer], self._pages[layer], self.table.words
         if is_long is None:
-            is_long = len(parts) >= _MIN_LONG_ROWS and _sums_alike(spec, pages.device, pages.dtype, self._replicas)
+            is_long = len(parts) >= _MIN_LONG_ROWS and _sums_alike(spec, pages.device, pages.dtype, self._lanes)
         (num_rows, num_parts, _), (_, num_slots, page_width) = parts.shape, pages.shape
         padded = max(16, triton.next_power_of_2(spec.head_size))
         heads = max(1, _VALUES_PER_PROGRAM // padded)
@@ -107,16 +107,7 @@ class CudaCache:
         launch(attention.store_kv, grid, *arguments, num_parts, num_rotated, *shape, heads, padded)
 
         out = parts.new_empty((num_rows, spec.num_heads * spec.head_size), dtype=dtype)
-        options = (
-            num_slots,
-            float(spec.scale),
-            spec.window or 0,
-            spec.softcap or 0,
-            *shape,
-            self._replicas,
-            keys,
-            padded,
-        )
+        options = (num_slots, float(spec.scale), spec.window or 0, spec.softcap or 0, *shape, self._lanes, keys, padded)
         if is_long:
             q_blocks = (triton.cdiv(num_rows, self._q_block_size), spec.num_kv_heads)
             launch(attention.attend, q_blocks, queries, pages, table, None, None, out, *options, num_stages=2)
@@ -137,12 +128,12 @@ class CudaCache:
 
 
 @functools.cache
-def _sums_alike(spec: AttentionSpec, device: torch.device, dtype: torch.dtype, replicas: int) -> bool:
+def _sums_alike(spec: AttentionSpec, device: torch.device, dtype: torch.dtype, lanes: int) -> bool:
     """Whether the compiler gave both forms of the kernel one order of sums, which it does not promise."""
     num_blocks, width = 5, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
     num_rows = num_blocks * BLOCK_SIZE
     cache = CudaCache(device, dtype, [spec], num_blocks, num_rows)
-    cache._replicas = replicas
+    cache._lanes = lanes
     cache.begin(FlatBatch([SequenceInput([0] * num_rows, 0, range(num_blocks), ())]))
     parts = torch.randn(num_rows, 1, width, generator=torch.Generator().manual_seed(0)).to(device)
     short, long = (cache.attend_parts(0, parts, torch.float32, is_long=each).cpu() for each in (False, True))
